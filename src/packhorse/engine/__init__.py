@@ -1,0 +1,1 @@
+"""Scheduling, sampling and the step that joins them to a back end."""

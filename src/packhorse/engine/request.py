@@ -1,0 +1,122 @@
+"""What goes into the engine and what comes out: token ids, never text."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from packhorse.errors import InvalidRequestError
+
+MAX_LOGPROBS = 20
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    max_tokens: int = 16
+    """0 only reads the prompt, which is of use with `prompt_logprobs`."""
+    min_tokens: int = 0
+    """Until this many tokens exist, no stop token can be drawn."""
+    stop_token_ids: frozenset[int] = frozenset()
+    """Every id that ends the request. The engine adds none: the model's own end tokens belong here too."""
+    temperature: float = 1.0
+    top_k: int = 0
+    """0 or -1 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    """Any integer, taken modulo 2**64."""
+    logprobs: int | None = None
+    """How many likeliest tokens to report beside the drawn one. None reports nothing."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One prompt and one continuation. `n` choices are `n` requests, which share pages through the prefix cache."""
+
+    id: str
+    prompt: tuple[int, ...]
+    params: SamplingParams = SamplingParams()
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The model's own distribution at one position, before bias, penalties and temperature."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+    """Token ids with their log-probabilities, likeliest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class PromptReport:
+    cached_tokens: int
+    logprobs: tuple[Logprobs, ...] | None
+    """One for each prompt token after the first, if they were asked for."""
+    queue_seconds: float
+    prefill_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A request yields one output for each token. Its last output, and no other, has a finish reason."""
+
+    request_id: str
+    token: int | None = None
+    """None only with an error or `max_tokens` 0. A stop token is delivered like any other."""
+    logprobs: Logprobs | None = None
+    prompt: PromptReport | None = None
+    """Set on the first output, unless that is an error."""
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+def check_token_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
+    for token in ids:
+        if not 0 <= token < vocab_size:
+            raise InvalidRequestError(name, f"{name} has token id {token}; ids run from 0 to {vocab_size - 1}.")
+
+
+def check_request(request: Request, vocab_size: int, max_model_len: int) -> None:
+    """Refuse all that the scheduler and the sampler could not handle, so that they need no checks of their own."""
+    params, length = request.params, len(request.prompt)
+    if length == 0:
+        raise InvalidRequestError("prompt", "prompt is empty; it needs at least one token.")
+    if length + max(params.max_tokens, 0) > max_model_len:
+        raise InvalidRequestError(
+            "prompt" if length >= max_model_len else "max_tokens",
+            f"This model's maximum context length is {max_model_len} tokens, but the request needs "
+            f"{length + params.max_tokens}: {length} in the prompt and {params.max_tokens} for max_tokens.",
+        )
+    _check_range("max_tokens", params.max_tokens, 0, max_model_len)
+    _check_range("min_tokens", params.min_tokens, 0, params.max_tokens)
+    _check_range("temperature", params.temperature, 0, 100)
+    _check_range("top_k", params.top_k, -1, math.inf)
+    _check_range("top_p", params.top_p, 0, 1)
+    _check_range("min_p", params.min_p, 0, 1)
+    _check_range("presence_penalty", params.presence_penalty, -2, 2)
+    _check_range("frequency_penalty", params.frequency_penalty, -2, 2)
+    _check_range("repetition_penalty", params.repetition_penalty, 0.01, 100)
+    _check_range("logprobs", params.logprobs or 0, 0, MAX_LOGPROBS)
+    _check_range("logprobs", params.prompt_logprobs or 0, 0, MAX_LOGPROBS)
+    for bias in params.logit_bias.values():
+        _check_range("logit_bias", bias, -100, 100)
+    check_token_ids("prompt", request.prompt, vocab_size)
+    check_token_ids("logit_bias", params.logit_bias, vocab_size)
+    check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    if params.min_tokens and len(params.stop_token_ids) == vocab_size:
+        raise InvalidRequestError("stop_token_ids", "stop_token_ids leaves no token with which to reach min_tokens.")
+
+
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # also true of NaN
+        allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise InvalidRequestError(name, f"{name} must be {allowed}, not {value}.")

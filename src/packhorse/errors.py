@@ -1,0 +1,25 @@
+"""Errors that a user can mend. Any other exception is a bug in Packhorse."""
+
+
+class PackhorseError(Exception):
+    """The message is one line that gives the cause and, where there is one, the remedy."""
+
+
+class CheckpointError(PackhorseError):
+    """A model's files are missing, damaged or of a kind that we cannot run."""
+
+
+class SettingsError(PackhorseError):
+    """The settings contradict each other, the model or the machine."""
+
+
+class InvalidRequestError(PackhorseError):
+    """One request is at fault. `field` is the parameter to blame."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class UnavailableError(PackhorseError):
+    """The request is sound, but the engine is full or has stopped."""
