@@ -1,0 +1,131 @@
+"""All that a checkpoint's files say about its text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from jinja2 import TemplateSyntaxError
+
+from packhorse.engine.request import SamplingParams
+from packhorse.errors import CheckpointError, InvalidRequestError
+from packhorse.formats.json_file import read_json_object
+from packhorse.text.chat_template import ChatTemplate, Message
+from packhorse.text.json_tokenizer import JsonTokenizer
+from packhorse.text.tokenizer import Tokenizer
+
+# What vLLM takes from generation_config.json. Like vLLM, we pay no heed to `do_sample`.
+_SAMPLING_DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
+
+
+@dataclass(frozen=True, slots=True)
+class ModelText:
+    tokenizer: Tokenizer
+    special_tokens: Mapping[str, str]
+    """By role: `bos_token`, `eos_token` and so on."""
+    chat_template: ChatTemplate | None
+    stop_token_ids: frozenset[int]
+    sampling_defaults: SamplingParams
+    max_new_tokens: int | None
+    """The length of a chat reply that asks for none, if the checkpoint has a view."""
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        tokenizer = JsonTokenizer(folder / "tokenizer.json")
+        config = _ConfigFile.read(folder / "config.json", required=True)
+        generation = _ConfigFile.read(folder / "generation_config.json")
+        tokenizer_config = _ConfigFile.read(folder / "tokenizer_config.json")
+        older_token_map = _ConfigFile.read(folder / "special_tokens_map.json")
+
+        special_tokens = _special_tokens(older_token_map) | _special_tokens(tokenizer_config)
+        # The files often disagree, and a missed end token makes a model talk past its turn. So take them all.
+        stop_token_ids = _end_token_ids(config) | _end_token_ids(generation)
+        match tokenizer.encode(special_tokens.get("eos_token", ""), add_special_tokens=False):
+            case [token]:
+                stop_token_ids.add(token)
+        return cls(
+            tokenizer=tokenizer,
+            special_tokens=special_tokens,
+            chat_template=_chat_template(folder / "chat_template.jinja", tokenizer_config, special_tokens),
+            stop_token_ids=frozenset(stop_token_ids),
+            sampling_defaults=_sampling_defaults(generation),
+            max_new_tokens=generation.number("max_new_tokens", int),
+        )
+
+    def encode_chat(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, add_special_tokens: bool = False
+    ) -> list[int]:
+        if self.chat_template is None:
+            raise InvalidRequestError(
+                "messages", "This model has no chat template, so it cannot take messages. Use /v1/completions."
+            )
+        prompt = self.chat_template.render(messages, add_generation_prompt=add_generation_prompt)
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class _ConfigFile:
+    path: Path
+    values: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, path: Path, *, required: bool = False) -> Self:
+        return cls(path, read_json_object(path) if required or path.exists() else {})
+
+    def number(self, key: str, kind: type) -> Any:
+        value = self.values.get(key)
+        if value is not None and type(value) not in (kind, int):
+            raise self.wrong(key, "an integer" if kind is int else "a number")
+        return value
+
+    def wrong(self, key: str, expected: str) -> CheckpointError:
+        return CheckpointError(f"{key} in {self.path} must be {expected}.")
+
+
+def _special_tokens(file: _ConfigFile) -> dict[str, str]:
+    tokens = {}
+    for role, value in file.values.items():
+        match value:
+            case str(token) | {"content": str(token)} if role.endswith("_token"):
+                tokens[role] = token
+    return tokens
+
+
+def _end_token_ids(file: _ConfigFile) -> set[int]:
+    match file.values.get("eos_token_id"):
+        case None:
+            return set()
+        case int(token):
+            return {token}
+        case list(tokens) if all(isinstance(token, int) for token in tokens):
+            return set(tokens)
+    raise file.wrong("eos_token_id", "a token id or a list of them")
+
+
+def _sampling_defaults(file: _ConfigFile) -> SamplingParams:
+    values = {name: file.number(name, kind) for name, kind in _SAMPLING_DEFAULTS.items()}
+    return SamplingParams(**{name: value for name, value in values.items() if value is not None})
+
+
+def _chat_template(path: Path, config: _ConfigFile, special_tokens: Mapping[str, str]) -> ChatTemplate | None:
+    """A file of its own wins over an entry in the tokenizer's config, as in transformers."""
+    origin = path if path.exists() else config.path
+    try:
+        source = path.read_text(encoding="utf-8") if origin == path else _template_source(config)
+        return None if source is None else ChatTemplate(source, special_tokens)
+    except (OSError, UnicodeDecodeError, TemplateSyntaxError) as error:
+        raise CheckpointError(f"Cannot read the chat template in {origin}: {error}") from error
+
+
+def _template_source(config: _ConfigFile) -> str | None:
+    match config.values.get("chat_template"):
+        case None:
+            return None
+        case str(source):
+            return source
+        case list(named):
+            for entry in named:
+                match entry:
+                    case {"name": "default", "template": str(source)}:
+                        return source
+    raise config.wrong("chat_template", 'a template, or a list of them with one named "default"')

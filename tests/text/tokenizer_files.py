@@ -1,0 +1,46 @@
+"""Real tokenizers from the hub, and a small one in the style of SentencePiece."""
+
+import functools
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from packhorse.text.model_text import ModelText
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+LLAMA_DECODER = decoders.Sequence(
+    [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+)
+PIECES = ["<unk>", "<s>", "</s>", "▁", "▁Hello", "▁world", "a", "!"] + [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+@functools.cache
+def hub_folder(name):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja"]))
+
+
+@functools.cache
+def hub_text(name):
+    return ModelText.load(hub_folder(name))
+
+
+def sentencepiece_tokenizer(decoder=LLAMA_DECODER):
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in PIECES], unk_id=0, byte_fallback=True))
+    tokenizer.add_special_tokens(PIECES[:3])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    if decoder is not None:
+        tokenizer.decoder = decoder
+    return tokenizer
+
+
+def small_text(folder, tokenizer=None, **files):
+    """Loads a folder with the small tokenizer, and a JSON file for each keyword."""
+    (tokenizer or sentencepiece_tokenizer()).save(str(folder / "tokenizer.json"))
+    for name, values in {"config": {}, **files}.items():
+        (folder / f"{name}.json").write_text(json.dumps(values))
+    return ModelText.load(folder)
