@@ -1,0 +1,52 @@
+"""Every failure, in the shape that OpenAI's clients parse."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from packhorse.errors import InvalidRequestError, UnavailableError
+
+
+class ApiError(Exception):
+    """A failure that only HTTP knows of. The layers below raise the errors in `packhorse.errors`."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self._status = status
+        self._headers = headers
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self._status, self._headers)
+
+
+async def answer_error(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case ApiError():
+            answer = error
+        case InvalidRequestError():
+            answer = ApiError(400, str(error), param=error.field)
+        case UnavailableError():
+            answer = ApiError(503, str(error))
+        case HTTPException():  # from the router: no such path, or not with this method
+            message = f"{error.detail}: {request.method} {request.url.path}"
+            answer = ApiError(error.status_code, message, headers=error.headers)
+        case _:
+            answer = ApiError(500, "The server failed. Its log has the cause.")
+    return answer.response()
+
+
+# Starlette logs a traceback for whatever only the `Exception` entry catches, so the expected kinds are listed too.
+HANDLED_ERRORS = (ApiError, InvalidRequestError, UnavailableError, HTTPException, Exception)

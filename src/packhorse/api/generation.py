@@ -1,0 +1,130 @@
+"""One HTTP request's work in the engine: its choices, from submission to the last token."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from packhorse.api.dispatcher import Inbox
+from packhorse.api.errors import ApiError
+from packhorse.api.metrics import RequestMeter
+from packhorse.api.sampling import for_choice
+from packhorse.api.schemas import GenerationBody
+from packhorse.api.served_model import ServedModel
+from packhorse.engine.request import FinishReason, Output, Request, SamplingParams
+from packhorse.errors import UnavailableError
+from packhorse.text.continuation import Continuation
+from packhorse.text.detokenizer import Detokenizer
+from packhorse.text.stop_strings import StopStrings
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    params: SamplingParams
+    continued: bool
+    """Whether the answer carries on the prompt's text. A chat reply is a text of its own."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one output adds to a choice."""
+
+    index: int
+    output: Output
+    text: str
+    """Empty while text is held back. Later deltas then bring it."""
+    offset: int
+    """Where in the choice's text the output's token starts."""
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    index: int
+    continuation: Continuation
+    meter: RequestMeter
+
+
+class Generation:
+    def __init__(self, model: ServedModel, body: GenerationBody) -> None:
+        self.id = uuid.uuid4().hex
+        self._model = model
+        self._body = body
+        self._arrival = time.monotonic()
+        self._inbox: Inbox = asyncio.Queue()
+        self._open: dict[str, _Choice] = {}
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    def submit(self, prompts: list[Prompt]) -> None:
+        """Starts `n` choices for each prompt, or raises and starts none. After success, `close` must follow."""
+        n, salt = self._body.n, self._body.cache_salt
+        each = [prompt for prompt in prompts for _ in range(n)]
+        requests = [
+            Request(f"{self.id}-{index}", prompt.tokens, for_choice(prompt.params, index % n), salt)
+            for index, prompt in enumerate(each)
+        ]
+        try:
+            self._model.dispatcher.submit(requests, self._inbox)
+        except UnavailableError:
+            self._model.metrics.rejections.inc()
+            raise
+        self._open = {request.id: self._new_choice(index, each[index]) for index, request in enumerate(requests)}
+        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """One for each token, until every choice has ended. If a choice fails, raises ApiError."""
+        while self._open:
+            output, now = await self._inbox.get()
+            if (choice := self._open.get(output.request_id)) is None:
+                continue  # the engine ran on past a stop string before our cancel reached it
+            if output.finish_reason == "error":
+                self._finish(output.request_id, "error")
+                raise ApiError(500, output.error or "The engine failed.")
+            yield self._advance(choice, output, now)
+
+    def close(self) -> None:
+        """Cancels every choice that has not ended."""
+        self._model.dispatcher.cancel(list(self._open))
+        for request_id in list(self._open):
+            self._finish(request_id, "abort")
+
+    def usage(self) -> dict[str, Any]:
+        """So far. A prompt counts once, whatever `n` is."""
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def _new_choice(self, index: int, prompt: Prompt) -> _Choice:
+        body = self._body
+        detokenizer = Detokenizer(
+            self._model.text.tokenizer,
+            skip_special_tokens=body.skip_special_tokens,
+            after=prompt.tokens if prompt.continued else (),
+        )
+        keep_stop = body.include_stop_str_in_output
+        stops = StopStrings(body.stop, keep_match=keep_stop)
+        continuation = Continuation(detokenizer, stops, min_tokens=body.min_tokens, keep_stop_token=keep_stop)
+        return _Choice(index, continuation, RequestMeter(self._model.metrics, len(prompt.tokens), self._arrival))
+
+    def _advance(self, choice: _Choice, output: Output, now: float) -> Delta:
+        choice.meter.record(output, now)
+        if output.token is not None:
+            self._completion_tokens += 1
+        if output.prompt and choice.index % self._body.n == 0:  # the other choices hit what this one computed
+            self._cached_tokens += output.prompt.cached_tokens
+
+        offset = choice.continuation.characters
+        text = choice.continuation.add(output)
+        if reason := choice.continuation.finish_reason:
+            self._model.dispatcher.cancel([output.request_id])
+            self._finish(output.request_id, reason)
+        return Delta(choice.index, output, text, offset, reason)
+
+    def _finish(self, request_id: str, reason: str) -> None:
+        self._open.pop(request_id).meter.finish(reason)

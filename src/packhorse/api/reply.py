@@ -1,0 +1,111 @@
+"""Sends a generation to its client, whole or as server-sent events, for as long as the client is there."""
+
+import asyncio
+import json
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from packhorse.api.errors import ApiError
+from packhorse.api.generation import Delta, Generation
+from packhorse.api.schemas import GenerationBody
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would gather the tokens into lumps
+]
+_DONE = b"data: [DONE]\n\n"
+
+# Escaping non-ASCII keeps U+2028 and its kin from clients that split lines the way Python's `splitlines` does.
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Layout(Protocol):
+    """How a route words its answer."""
+
+    @property
+    def id_prefix(self) -> str: ...
+
+    @property
+    def object_name(self) -> str: ...
+
+    def choice(self, deltas: Sequence[Delta]) -> dict[str, Any]:
+        """An entry of `choices`, from all of a choice's deltas or, in a stream, from one."""
+
+
+class Reply(Response):
+    """Takes over a submitted generation, and closes it however the exchange ends."""
+
+    def __init__(self, generation: Generation, layout: Layout, body: GenerationBody, model_name: str) -> None:
+        super().__init__()
+        self._generation = generation
+        self._layout = layout
+        self._stream = body.stream
+        self._options = body.stream_options
+        self._head = {
+            "id": f"{layout.id_prefix}-{generation.id}",
+            "object": layout.object_name,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = asyncio.create_task(
+            self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
+        )
+        # A write to a closed socket does not fail, and a queued request writes nothing, so listen for the close.
+        hang_up = asyncio.create_task(_wait_for_disconnect(receive))
+        try:
+            await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+        except asyncio.CancelledError:  # only a shutdown whose grace has run out does this
+            answer.cancel()
+            await self._send_error(ApiError(503, "The server is shutting down."), scope, receive, send)
+        except ApiError as error:
+            self._generation.close()  # first, since a client that has stopped reading would hold up the sending
+            await self._send_error(error, scope, receive, send)
+        finally:
+            answer.cancel()
+            hang_up.cancel()
+            self._generation.close()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deltas: dict[int, list[Delta]] = defaultdict(list)
+        async for delta in self._generation.deltas():
+            deltas[delta.index].append(delta)
+        choices = [self._layout.choice(deltas[index]) for index in sorted(deltas)]
+        await JSONResponse({**self._head, "choices": choices, "usage": self._generation.usage()})(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        """One chunk for each token and none ahead of the first, since benchmarks time tokens by counting chunks."""
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        async for delta in self._generation.deltas():
+            chunk = {**self._head, "choices": [self._layout.choice([delta])]}
+            if self._options.continuous_usage_stats:
+                chunk["usage"] = self._generation.usage()
+            await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+        usage = {**self._head, "choices": [], "usage": self._generation.usage()}
+        await send(
+            {"type": "http.response.body", "body": _event(usage) + _DONE if self._options.include_usage else _DONE}
+        )
+
+    async def _send_error(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._stream:
+            await send({"type": "http.response.body", "body": _event(error.body) + _DONE})
+        else:
+            await error.response()(scope, receive, send)
+
+
+def _event(data: object) -> bytes:
+    return f"data: {_to_json(data)}\n\n".encode()
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

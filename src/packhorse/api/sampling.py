@@ -1,0 +1,54 @@
+"""The engine's sampling parameters, from a request's fields and the model's defaults."""
+
+from dataclasses import replace
+
+from packhorse.api.schemas import GenerationBody
+from packhorse.api.served_model import ServedModel
+from packhorse.engine.request import SamplingParams
+
+_SHARED_FIELDS = {
+    "min_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "seed",
+}
+
+# Odd, so that choices differ, and large, so that they differ from the choices of nearby seeds too.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+def sampling_params(
+    model: ServedModel,
+    body: GenerationBody,
+    *,
+    max_tokens: int,
+    logprobs: int | None,
+    prompt_logprobs: int | None = None,
+) -> SamplingParams:
+    # Configs name ids such as -1 to mean "none", and that is not the client's fault.
+    end_tokens = [token for token in model.text.stop_token_ids if 0 <= token < model.service.info.vocab_size]
+    return replace(
+        model.text.sampling_defaults,
+        max_tokens=max_tokens,
+        stop_token_ids=frozenset(body.stop_token_ids if body.ignore_eos else body.stop_token_ids + end_tokens),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        **body.model_dump(include=_SHARED_FIELDS, exclude_none=True),
+    )
+
+
+def default_max_tokens(model: ServedModel, prompt: tuple[int, ...], limit: int | None) -> int:
+    """The rest of the context, up to `limit`. At least 1, so that a prompt that fills the context is refused."""
+    room = model.service.info.max_model_len - len(prompt)
+    return max(1, min(room, limit or room))
+
+
+def for_choice(params: SamplingParams, number: int) -> SamplingParams:
+    """Choice 0 keeps the seed, so that raising `n` adds answers and changes none."""
+    return params if params.seed is None else replace(params, seed=params.seed + number * _SEED_STRIDE)

@@ -1,0 +1,55 @@
+"""Fields that other servers act on and we do not. To ignore one would be to answer a different question."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from packhorse.errors import InvalidRequestError
+
+# Each field with the values, besides null, that ask for nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    # OpenAI
+    "audio": (),
+    "function_call": ("none", "auto"),
+    "modalities": ([], ["text"]),
+    "reasoning_effort": ("none",),
+    "response_format": ({}, {"type": "text"}, {"type": "text", "json_schema": None}),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "web_search_options": (),
+    # vLLM
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "guided_choice": ([],),
+    "guided_grammar": ("",),
+    "guided_json": (),
+    "guided_regex": ("",),
+    "logits_processors": ([],),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "structural_tag": (),
+    "structured_outputs": ({},),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    # SGLang and llama.cpp
+    "ebnf": ("",),
+    "grammar": ("",),
+    "json_schema": (),
+    "lora_path": (),
+    "regex": ("",),
+    "stop_regex": ("", []),
+}
+
+
+def refuse_unsupported(fields: Mapping[str, Any]) -> None:
+    for offer, choice in [("tools", "tool_choice"), ("functions", "function_call")]:
+        if fields.get(offer) and fields.get(choice) != "none":
+            raise InvalidRequestError(offer, f'{offer} is not supported. Leave it out, or set {choice} to "none".')
+    for name, value in fields.items():
+        if name in _NEUTRAL_VALUES and value is not None and value not in _NEUTRAL_VALUES[name]:
+            raise InvalidRequestError(name, f"{name} asks for something that is not supported. Leave it out.")

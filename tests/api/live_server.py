@@ -1,0 +1,72 @@
+"""The real app under the real uvicorn, on loopback, in a thread."""
+
+import json
+import threading
+import time
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from packhorse.api.app import create_app
+from packhorse.api.server import Server, listen
+from tests.api.scripted_service import ScriptedService
+
+MODEL = "org/horse"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+_TLS = httpx.create_ssl_context()  # never used, but each client would otherwise spend a while making its own
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)
+
+
+def parse_events(raw):
+    """Strict about the framing, as the benchmarks' parsers are."""
+    *events, done, rest = raw.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(event.startswith("data: {") and len(event.splitlines()) == 1 for event in events)
+    return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+class LiveServer:
+    def __init__(self, text, api_key=None):
+        self.text = text
+        self.service = ScriptedService()
+        self.uvicorn = Server(create_app(self.service, text, model_name=MODEL, api_key=api_key))
+        sock = listen("127.0.0.1", 0)
+        self.address = sock.getsockname()
+        self.thread = threading.Thread(target=self.uvicorn.run, args=([sock],), daemon=True)
+        self.thread.start()
+        wait_until(lambda: self.uvicorn.started)
+        url = f"http://127.0.0.1:{self.address[1]}"
+        self.http = httpx.Client(base_url=url, timeout=20, trust_env=False, verify=_TLS)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "-", max_retries=0, http_client=self.http)
+
+    def encode(self, text):
+        return self.text.tokenizer.encode(text, add_special_tokens=False)
+
+    def say(self, text):
+        self.service.script = self.encode(text)
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, path, **body):
+        response = self.http.post(path, json={**body, "stream": True})
+        assert (response.status_code, response.headers["content-type"]) == (200, "text/event-stream; charset=utf-8")
+        return parse_events(response.text)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        wanted = (f"packhorse:{name}", {"model_name": MODEL, **labels})
+        [value] = [s.value for family in families for s in family.samples if (s.name, s.labels) == wanted]
+        return value

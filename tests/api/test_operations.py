@@ -1,0 +1,118 @@
+import openai
+import pytest
+
+from packhorse import __version__
+from packhorse.engine.service import Stats
+from tests.api.live_server import CHAT, COMPLETIONS, HELLO, MODEL
+from tests.api.scripted_service import FAIL, MAX_MODEL_LEN
+from tests.text.tokenizer_files import small_text
+
+
+def test_models(api):
+    [listed] = api.openai.models.list()
+    assert (listed.id, listed.max_model_len) == (MODEL, MAX_MODEL_LEN)
+    assert api.openai.models.retrieve(MODEL).to_dict() == listed.to_dict()
+    with pytest.raises(openai.NotFoundError):
+        api.openai.models.retrieve("mule")
+
+
+def test_tokenize_and_detokenize(api):
+    tokens = [33, 28, 216, 34, 2]
+    assert api.post("/tokenize", prompt="1, 2<|im_end|>") == {"count": 5, "max_model_len": 256, "tokens": tokens}
+    assert api.post("/detokenize", tokens=tokens) == {"prompt": "1, 2<|im_end|>"}
+    chat = api.post("/tokenize", messages=HELLO)["tokens"]
+    assert api.post("/detokenize", tokens=chat)["prompt"].endswith("user\nHello<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_special_tokens_are_added_to_a_prompt_but_not_to_messages(start_server, tmp_path):
+    api = start_server(small_text(tmp_path, tokenizer_config={"eos_token": "</s>", "chat_template": "Hello"}))
+    assert api.post("/tokenize", prompt="Hello")["tokens"] == [1, 4]
+    assert api.post("/tokenize", prompt="Hello", add_special_tokens=False)["tokens"] == [4]
+    assert api.post("/tokenize", messages=HELLO)["tokens"] == [4]
+    info = {"bos_token": None, "eos_token": "</s>", "pad_token": None, "chat_template": "Hello"}
+    assert api.http.get("/tokenizer_info").json() == info
+
+
+def test_health_follows_the_engine(api):
+    assert api.http.get("/health").status_code == 200
+    api.service.running = False
+    assert api.http.get("/health").status_code == 503
+
+
+def test_server_info_is_flat_and_lacks_the_key(api):
+    assert api.http.get("/server_info").json() == {
+        "kv_cache_dtype": "fp8",
+        "block_size": 16,
+        "served_model_name": MODEL,
+        "max_model_len": MAX_MODEL_LEN,
+        "kv_cache_tokens": 4096,
+        "workers": [{"role": "unified", "pid": 4321}],
+    }
+    assert api.http.get("/version").json() == {"version": __version__}
+
+
+@pytest.mark.parametrize("path", ["/reset_prefix_cache", "/flush_cache"])
+def test_resetting_the_cache(api, path):
+    api.post(path)
+    assert api.service.resets == 1
+
+
+def test_the_key_guards_everything_but_health(start_server):
+    api = start_server(api_key="k3y")
+    assert api.http.get("/health").status_code == 200
+    for path in [CHAT, COMPLETIONS, "/v1/models", "/tokenize", "/metrics", "/server_info", "/flush_cache", "/nowhere"]:
+        for header in [b"", b"k3y", b"Bearer", b"Bearer k3", b"Bearer k3yy", b"Basic k3y", b"Bearer \xff"]:
+            response = api.http.post(path, headers={b"authorization": header})
+            assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+    assert api.service.resets == 0
+    assert [model.id for model in api.openai.models.list()] == [MODEL]
+
+
+def test_request_metrics(api):
+    api.service.cached_tokens = 2
+    api.say("1,23")
+    api.post(COMPLETIONS, prompt=[5] * 7, max_tokens=4)
+    api.stream(COMPLETIONS, prompt=[5] * 3, stop=",")
+    api.service.script = [FAIL]
+    api.stream(COMPLETIONS, prompt=[5])
+    expected = {
+        "prompt_tokens_total": 10,
+        "generation_tokens_total": 6,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 4,
+        "e2e_request_latency_seconds_count": 2,
+        "request_decode_time_seconds_count": 2,
+        "request_queue_time_seconds_sum": 0.5,
+        "request_prefill_time_seconds_sum": 1.0,
+    }
+    assert {name: api.metric(name) for name in expected} == expected
+    for source, tokens in {"local_compute": 6, "local_cache_hit": 4}.items():
+        assert api.metric("prompt_tokens_by_source_total", source=source) == tokens
+    for reason, requests in {"stop": 1, "length": 1, "error": 1, "abort": 0}.items():
+        assert api.metric("request_success_total", finished_reason=reason) == requests
+
+
+def test_engine_metrics_are_read_at_each_scrape(api):
+    assert api.metric("num_requests_running") == 0
+    api.service.current_stats = Stats(
+        running=1,
+        waiting=2,
+        kv_cache_usage=0.25,
+        preemptions=3,
+        prefix_cache_queries=5,
+        prefix_cache_hits=4,
+        corrupted_requests=6,
+        guard_violations={"owned": 7, "written": 0},
+    )
+    expected = {
+        "num_requests_running": 1,
+        "num_requests_waiting": 2,
+        "kv_cache_usage_perc": 0.25,
+        "num_preemptions_total": 3,
+        "prefix_cache_queries_total": 5,
+        "prefix_cache_hits_total": 4,
+        "corrupted_requests_total": 6,
+    }
+    assert {name: api.metric(name) for name in expected} == expected
+    assert [api.metric("kv_guard_violations_total", kind=kind) for kind in ("owned", "written")] == [7, 0]
+    assert api.metric("cache_config_info", block_size="16", cache_dtype="fp8", kv_cache_tokens="4096") == 1
