@@ -1,0 +1,129 @@
+// The module packhorse.backends.cpu._native. Its Python side is backends/cpu/recorder.py, which keeps alive all the
+// memory that a tape points to.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <map>
+
+#include "ops/ops.h"
+#include "tape.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace packhorse;
+
+namespace {
+
+template <class T, int Dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+std::span<const T> as_span(const Array<const T>& array) {
+  return {array.data(), array.size()};
+}
+
+const std::map<std::string, WeightFormat> kWeightFormats = {
+    {"f32", WeightFormat::kF32},
+    {"bf16", WeightFormat::kBf16},
+    {"int8", WeightFormat::kInt8},
+    {"int4", WeightFormat::kInt4},
+};
+const std::map<std::string, CacheFormat> kCacheFormats = {{"bf16", CacheFormat::kBf16}, {"fp8", CacheFormat::kFp8}};
+
+// A converted array would be a temporary, gone before the replay: hence noconvert wherever a pointer is kept.
+void bind_operands(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def(
+          "__init__",
+          [](Tensor* self, nb::ndarray<float, nb::ndim<2>, nb::device::cpu> rows, bool selected) {
+            new (self) Tensor{rows.data(), int(rows.shape(1)), size_t(rows.stride(0)), selected};
+          },
+          "rows"_a.noconvert(), "selected"_a);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, const std::string& format, int rows, int columns, Array<const uint8_t, 3> codes,
+             Array<const uint8_t, 3> scales) {
+            require(int(codes.shape(1)) == ceil_div(rows, kLanes), "the codes do not match the rows");
+            new (self) Matrix{kWeightFormats.at(format), int(codes.shape(0)), rows, columns,
+                              codes.data(), scales.data(), codes.shape(2), scales.shape(2)};
+          },
+          "format"_a, "rows"_a, "columns"_a, "codes"_a.noconvert(), "scales"_a.noconvert());
+
+  nb::class_<Slab>(module, "Slab")
+      .def(
+          "__init__",
+          [](Slab* self, Array<uint8_t, 2> pool, const std::string& format, size_t offset, int heads, int width,
+             bool token_minor, size_t strip_bytes, int page_strips) {
+            require(offset + heads * page_strips * strip_bytes <= pool.shape(1), "the slab is outside the page");
+            new (self) Slab{kCacheFormats.at(format), heads, width, token_minor,
+                            pool.data() + offset, pool.shape(1), strip_bytes, page_strips};
+          },
+          "pool"_a.noconvert(), "format"_a, "offset"_a, "heads"_a, "width"_a, "token_minor"_a, "strip_bytes"_a,
+          "page_strips"_a);
+}
+
+template <class... Operands>
+auto recording(Op (*make)(Operands...)) {
+  return [make](Tape& tape, Operands... operands) { tape.record(make(operands...)); };
+}
+
+void bind_tape(nb::module_& module) {
+  nb::class_<Tape>(module, "Tape")
+      .def(
+          "__init__",
+          [](Tape* self, const std::string& instruction_set, int threads, int rows, int logit_rows, int pages,
+             int page_size) { new (self) Tape(instruction_set, threads, {rows, logit_rows, pages, page_size}); },
+          "instruction_set"_a, "threads"_a, "rows"_a, "logit_rows"_a, "pages"_a, "page_size"_a)
+      .def("embed", recording(embed))
+      .def("scale_add", recording(scale_add), "x"_a, "factor"_a, "addend"_a.none(), "out"_a)
+      .def("select_rows", recording(select_rows))
+      .def("rotate", recording(rotate))
+      .def("linear", recording(linear), "x"_a, "matrix"_a, "up"_a.none(), "out"_a)
+      .def("route", recording(route))
+      .def("experts", recording(experts))
+      .def("attend", recording(attend))
+      .def(
+          "norm",
+          [](Tape& tape, Tensor x, Array<const float> gain, float epsilon, Tensor out) {
+            tape.record(norm(x, as_span(gain), epsilon, out));
+          },
+          "x"_a, "gain"_a.noconvert(), "epsilon"_a, "out"_a)
+      .def(
+          "compute_turns",
+          [](Tape& tape, Array<const float> frequencies, Tensor turns) {
+            tape.record(compute_turns(as_span(frequencies), turns));
+          },
+          "frequencies"_a.noconvert(), "turns"_a)
+      .def(
+          "store",
+          [](Tape& tape, Tensor x, Slab slab, std::optional<Array<uint64_t, 2>> ledger) {
+            require(!ledger || ledger->shape(1) * sizeof(uint64_t) == sizeof(LedgerEntry), "not a ledger");
+            tape.record(store(x, slab, ledger ? reinterpret_cast<LedgerEntry*>(ledger->data()) : nullptr));
+          },
+          "x"_a, "slab"_a, "ledger"_a.noconvert().none())
+      .def("replay", [](Tape& tape, Array<const int32_t> tokens, Array<const int32_t> positions,
+                        Array<const int32_t> row_starts, Array<const int32_t> page_starts,
+                        Array<const int32_t> logit_rows, Array<const uint32_t> pages, Array<const uint64_t> stamps) {
+        nb::gil_scoped_release released;
+        tape.replay({as_span(tokens), as_span(positions), as_span(row_starts), as_span(page_starts),
+                     as_span(logit_rows), as_span(pages), as_span(stamps)});
+      });
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // an engine's thread may still hold its tape when the interpreter exits
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  bind_operands(module);
+  bind_tape(module);
+}

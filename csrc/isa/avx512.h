@@ -1,0 +1,67 @@
+// The vector type on AVX-512 with VNNI. portable.h says what each function means.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstring>
+
+#include "kernels/kernels.h"
+
+namespace packhorse {
+namespace {
+
+constexpr int kTiles = 2, kIntegerRows = 6, kFloatRows = 10;
+constexpr int kQueries = 6, kAttentionVectors = 4;
+
+using Vec = __m512;  // the compiler supplies + - * /
+
+inline __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+inline __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+
+inline Vec splat(float x) { return _mm512_set1_ps(x); }
+inline Vec load(const float* p) { return _mm512_loadu_ps(p); }
+inline void store(float* p, Vec v) { _mm512_storeu_ps(p, v); }
+inline Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+inline Vec keep_first(Vec v, int count, float fill) { return _mm512_mask_mov_ps(splat(fill), (1u << count) - 1, v); }
+inline float lane_sum(Vec v) { return _mm512_reduce_add_ps(v); }
+inline float lane_max(Vec v) { return _mm512_reduce_max_ps(v); }
+inline Vec round_to_even(Vec v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+inline Vec power_of_two(Vec n) { return _mm512_scalef_ps(splat(1), n); }
+
+inline void store_int8(int8_t* p, Vec v) {
+  const __m128i bytes = _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(v));
+  std::memcpy(p, &bytes, sizeof bytes);
+}
+
+inline Vec load_bf16(const uint16_t* p) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(p)), 16));
+}
+
+inline Vec load_e4m3(const uint8_t* p) {  // explained in avx2.h
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(p)), 7);
+  return _mm512_cvtph_ps(shifted ^ (_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000)));
+}
+
+using Quad = __m512i;
+
+inline Quad load_quad(const uint8_t* p) { return _mm512_loadu_si512(p); }
+inline Quad low_nibbles(Quad q) { return q & _mm512_set1_epi8(15); }
+inline Quad high_nibbles(Quad q) { return low_nibbles(_mm512_srli_epi16(q, 4)); }
+
+template <int Bits>
+struct Dot {
+  __m512i sum;
+
+  void start(int32_t bias) { sum = _mm512_set1_epi32(bias); }
+  void add(Quad weights, const int8_t* activations) {
+    int32_t four;
+    std::memcpy(&four, activations, sizeof four);
+    sum = _mm512_dpbusd_epi32(sum, weights, _mm512_set1_epi32(four));
+  }
+  Vec finish(int32_t /*bias*/) const { return _mm512_cvtepi32_ps(sum); }
+};
+
+}  // namespace
+}  // namespace packhorse

@@ -1,0 +1,235 @@
+// Writing to cache pages, and attending over them.
+//
+// A slot past a query's position may hold anything, NaN and another request's bytes included. Its score is replaced
+// by selection, and its value is never multiplied.
+#pragma once
+
+#include "kernels/panel.h"
+
+namespace packhorse {
+namespace {
+
+constexpr int kSpanStrips = kSpan / kLanes;
+
+template <class Function>
+inline void with_codec(CacheFormat format, Function function) {
+  switch (format) {
+    case CacheFormat::kBf16: return function(Bf16{});
+    case CacheFormat::kFp8: return function(E4m3{});
+  }
+}
+
+// `strip` counts from the request's first token.
+inline uint8_t* find_strip(const Slab& slab, const uint32_t* pages, int head, int strip) {
+  return slab.base + pages[strip / slab.page_strips] * slab.page_bytes +
+         (head * slab.page_strips + strip % slab.page_strips) * slab.strip_bytes;
+}
+
+void store_token(const Slab& slab, const uint32_t* pages, int position, const float* x) {
+  with_codec(slab.format, [&]<class Codec>(Codec) {
+    using Element = typename Codec::Element;
+    const int lane = position % kLanes, width = slab.width, stride = slab.token_minor ? kLanes : 1;
+    for (int head = 0; head < slab.heads; ++head, x += width) {
+      auto* out = reinterpret_cast<Element*>(find_strip(slab, pages, head, position / kLanes));
+      out += slab.token_minor ? lane : lane * width;
+      for (int first = 0; first < width; first += 64) {  // encoded apart from the scatter, so that it vectorizes
+        const int count = lesser(64, width - first);
+        Element codes[64];
+        for (int i = 0; i < count; ++i) codes[i] = Codec::encode(x[first + i]);
+        for (int i = 0; i < count; ++i) out[(first + i) * stride] = codes[i];
+      }
+    }
+  });
+}
+
+// One head's keys or values in one span.
+struct Strips {
+  const uint8_t* at[kSpanStrips];
+  ptrdiff_t ahead[kSpanStrips] = {};  // from each strip to one that is needed soon
+
+  // Strips past `last` repeat it, so that blocks of strips need no remainder case.
+  Strips(const Slab& slab, const uint32_t* pages, int head, int first, int last) {
+    for (int s = 0; s < kSpanStrips; ++s) at[s] = find_strip(slab, pages, head, lesser(first + s, last));
+  }
+
+  void prefetch_while_reading(const Strips& next) {
+    for (int s = 0; s < kSpanStrips; ++s) ahead[s] = next.at[s] - at[s];
+  }
+
+  // Widening is exact, so doing it once for many queries changes no result.
+  template <class Codec>
+  void widen(int count, int width, float* out) {
+    for (int s = 0; s < count; ++s, out += kLanes * width) {
+      const auto* in = reinterpret_cast<const typename Codec::Element*>(at[s]);
+      for (int i = 0; i < kLanes * width; i += kLanes) {
+        store(out + i, Codec::load(in + i));
+        __builtin_prefetch(reinterpret_cast<const char*>(in + i) + ahead[s]);
+      }
+      at[s] = reinterpret_cast<const uint8_t*>(out);
+    }
+    for (int s = count; s < kSpanStrips; ++s) at[s] = at[count - 1];
+  }
+};
+
+template <class Codec>
+constexpr bool kFromMemory = sizeof(typename Codec::Element) < sizeof(float);
+
+// scores[q][t] = queries[q] . keys[t], for at least the first `tokens` of the span.
+template <class Codec, int Queries>
+[[gnu::noinline, gnu::flatten]] void score(const float* queries, int width, const Strips& keys, int tokens,
+                                           float* scores) {
+  const float* rows[Queries];
+  unrolled<Queries>([&](int q) { rows[q] = queries + q * width; });
+  for (int first = 0; first * kLanes < tokens; first += kAttentionVectors) {
+    const typename Codec::Element* strips[kAttentionVectors];
+    unrolled<kAttentionVectors>([&](int v) { strips[v] = reinterpret_cast<decltype(+*strips)>(keys.at[first + v]); });
+    Panel<Queries, kAttentionVectors> panel;
+    panel.clear();
+    panel.template accumulate<Codec>(rows, strips, kFromMemory<Codec> ? keys.ahead + first : nullptr, kLanes, 0, width);
+    panel.each([&](int q, int v, Vec& total) { store(scores + q * kSpan + (first + v) * kLanes, total); });
+  }
+}
+
+// mixed[q] += shares[q][t] * values[t], for t from `begin` to `end`. Rows of `mixed` are padded to whole vectors.
+// With a ragged width, the last vector reads on into the next token; those lanes end in the padding.
+template <class Codec, int Queries>
+[[gnu::noinline, gnu::flatten]] void mix(const float* shares, const Strips& values, int width, int begin, int end,
+                                         float* mixed) {
+  const int padded = round_up(width, kLanes);
+  for (int first = 0; first < padded; first += kAttentionVectors * kLanes) {
+    const auto column = [&](int v) { return lesser(first + v * kLanes, padded - kLanes); };
+    Panel<Queries, kAttentionVectors> panel;
+    panel.each([&](int q, int v, Vec& total) { total = load(mixed + q * padded + column(v)); });
+    for (int strip = begin / kLanes; strip * kLanes < end; ++strip) {
+      const float* rows[Queries];
+      const typename Codec::Element* columns[kAttentionVectors];
+      ptrdiff_t ahead[kAttentionVectors];
+      unrolled<Queries>([&](int q) { rows[q] = shares + q * kSpan + strip * kLanes; });
+      unrolled<kAttentionVectors>([&](int v) {
+        columns[v] = reinterpret_cast<decltype(+*columns)>(values.at[strip]) + column(v);
+        ahead[v] = values.ahead[strip];
+      });
+      panel.template accumulate<Codec>(rows, columns, kFromMemory<Codec> ? ahead : nullptr, width,
+                                       greater(begin - strip * kLanes, 0), lesser(end - strip * kLanes, kLanes));
+    }
+    panel.each([&](int q, int v, Vec& total) { store(mixed + q * padded + column(v), total); });
+  }
+}
+
+// A softmax in the making: the largest score so far, and the sum of exp(score - largest).
+struct Softmax {
+  float largest, sum;
+};
+
+// Turns scores into exp(score - largest), in place.
+inline Softmax exponentiate(float* scores, int count) {
+  constexpr float kLowest = -__builtin_inff();
+  Vec largest = splat(kLowest), sum = splat(0);
+  for (int i = 0; i < count; i += kLanes)
+    largest = max(largest, keep_first(load(scores + i), lesser(count - i, kLanes), kLowest));
+  const float peak = lane_max(largest);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec shares = keep_first(exponential(load(scores + i) - splat(peak)), lesser(count - i, kLanes), 0);
+    store(scores + i, shares);
+    sum = sum + shares;
+  }
+  return {peak, lane_sum(sum)};
+}
+
+inline void merge(Softmax& whole, float* total, Softmax part, const float* mixed, int padded_width) {
+  const bool raised = part.largest > whole.largest;
+  const float shrink = __builtin_expf(-__builtin_fabsf(part.largest - whole.largest));
+  const float old_factor = raised ? shrink : 1, new_factor = raised ? 1 : shrink;
+  for (int i = 0; i < padded_width; i += kLanes)
+    store(total + i, mul_add(load(mixed + i), splat(new_factor), load(total + i) * splat(old_factor)));
+  whole = {raised ? part.largest : whole.largest, whole.sum * old_factor + part.sum * new_factor};
+}
+
+// Query q is head q % group of token q / group.
+template <class Codec>
+class Attention {
+ public:
+  explicit Attention(const AttentionTask& task)
+      : task_(task),
+        count_(task.tokens * task.group),
+        key_width_(task.keys->width),
+        value_width_(task.values->width),
+        padded_(round_up(value_width_, kLanes)),
+        scores_(task.scratch),
+        mixed_(scores_ + count_ * kSpan),
+        totals_(mixed_ + count_ * padded_),
+        queries_(totals_ + count_ * padded_),
+        wholes_(reinterpret_cast<Softmax*>(queries_ + count_ * round_up(key_width_, kLanes))),
+        parts_(wholes_ + count_),
+        widened_(reinterpret_cast<float*>(wholes_) + count_ * kLanes) {}
+
+  void run() {
+    for (int q = 0; q < count_; ++q) {
+      const float* query = task_.queries + q / task_.group * task_.query_stride + q % task_.group * key_width_;
+      for (int i = 0; i < key_width_; ++i) queries_[q * key_width_ + i] = query[i] * (task_.scale * Codec::kFactor);
+      wholes_[q] = {-__builtin_inff(), 0};
+    }
+    __builtin_memset(totals_, 0, sizeof(float) * count_ * padded_);
+    for (int start = 0; start < task_.first_position + task_.tokens; start += kSpan) add_span(start);
+    for (int q = 0; q < count_; ++q) {
+      float* out = task_.output + q / task_.group * task_.output_stride + q % task_.group * value_width_;
+      const float factor = Codec::kFactor / wholes_[q].sum;
+      for (int i = 0; i < value_width_; ++i) out[i] = totals_[q * padded_ + i] * factor;
+    }
+  }
+
+ private:
+  void add_span(int start) {
+    const auto visible = [&](int q) { return lesser(task_.first_position + q / task_.group + 1 - start, kSpan); };
+    const auto strips = [&](const Slab* slab, int position) {
+      const int last = (task_.first_position + task_.tokens - 1) / kLanes;
+      return Strips(*slab, task_.pages, task_.cached_head, position / kLanes, last);
+    };
+    const int first = greater(start - task_.first_position, 0) * task_.group;  // earlier queries see none of it
+    const int used = ceil_div(visible(count_ - 1), kLanes);
+    Strips keys = strips(task_.keys, start), values = strips(task_.values, start);
+    keys.prefetch_while_reading(values);
+    values.prefetch_while_reading(strips(task_.keys, start + kSpan));
+
+    each_block(keys, key_width_, used, first, [&]<class Source, int Queries>(int q) {
+      score<Source, Queries>(queries_ + q * key_width_, key_width_, keys, visible(q + Queries - 1), scores_ + q * kSpan);
+    });
+    for (int q = first; q < count_; ++q) parts_[q] = exponentiate(scores_ + q * kSpan, visible(q));
+    __builtin_memset(mixed_, 0, sizeof(float) * count_ * padded_);
+    each_block(values, value_width_, used, first, [&]<class Source, int Queries>(int q) {
+      const int shared = visible(q);
+      mix<Source, Queries>(scores_ + q * kSpan, values, value_width_, 0, shared, mixed_ + q * padded_);
+      for (int later = q + 1; later < q + Queries; ++later) {
+        if (visible(later) == shared) continue;
+        mix<Source, 1>(scores_ + later * kSpan, values, value_width_, shared, visible(later), mixed_ + later * padded_);
+      }
+    });
+    for (int q = first; q < count_; ++q)
+      merge(wholes_[q], totals_ + q * padded_, parts_[q], mixed_ + q * padded_, padded_);
+  }
+
+  // Calls function<Source, Queries>(q) for blocks of queries, on widened strips if enough blocks will read them.
+  template <class Function>
+  void each_block(Strips& strips, int width, int used, int first, Function function) {
+    const auto blocks = [&]<class Source>(Source) {
+      for (int q = first; q < count_; q += kQueries)
+        with_constant<kQueries>(count_ - q, [&]<int Queries>() { function.template operator()<Source, Queries>(q); });
+    };
+    if (count_ - first <= 2 * kQueries) return blocks(Codec{});
+    strips.widen<Codec>(used, width, widened_);
+    blocks(F32{});
+  }
+
+  const AttentionTask& task_;
+  const int count_, key_width_, value_width_, padded_;
+  float *const scores_, *const mixed_, *const totals_, *const queries_;
+  Softmax *const wholes_, *const parts_;
+  float* const widened_;
+};
+
+void attend(const AttentionTask& task) {
+  with_codec(task.keys->format, [&]<class Codec>(Codec) { Attention<Codec>(task).run(); });
+}
+
+}  // namespace
+}  // namespace packhorse

@@ -1,0 +1,46 @@
+// The scalar types of weights and cache pages. `load` gives 16 values, each still to be multiplied by kFactor.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace packhorse {
+namespace {
+
+struct F32 {
+  using Element = float;
+  static constexpr float kFactor = 1;
+  static Vec load(const Element* p) { return packhorse::load(p); }
+};
+
+// The upper half of a float32.
+struct Bf16 {
+  using Element = uint16_t;
+  static constexpr float kFactor = 1;
+  static Vec load(const Element* p) { return load_bf16(p); }
+
+  static Element encode(float x) {
+    const uint32_t bits = __builtin_bit_cast(uint32_t, x);
+    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+// A sign, 4 exponent bits with a bias of 7, and 3 mantissa bits. There is no infinity; S.1111.111 is NaN.
+struct E4m3 {
+  using Element = uint8_t;
+  static constexpr float kFactor = 256;
+  static Vec load(const Element* p) { return load_e4m3(p); }
+
+  // Rounds to even. Finite values saturate at 448; the others become NaN.
+  static Element encode(float x) {
+    const uint32_t bits = __builtin_bit_cast(uint32_t, x);
+    const int32_t size = bits & 0x7FFFFFFF;
+    const int32_t normal = lesser((uint32_t(size) + 0x7FFFF + (size >> 20 & 1)) >> 20, 0x7E + (120 << 3)) - (120 << 3);
+    // Under 2^-6 the step is 2^-9, which is also the step of a float32 just above 2^14.
+    const int32_t subnormal = __builtin_bit_cast(int32_t, __builtin_bit_cast(float, size) + 0x1p14f) & 15;
+    const int32_t finite = size < (121 << 23) ? subnormal : normal;
+    return (size >= 0x7F800000 ? 0x7F : finite) | (bits >> 24 & 0x80);
+  }
+};
+
+}  // namespace
+}  // namespace packhorse

@@ -1,0 +1,111 @@
+// The innermost loops, as a table that is built once for each instruction set and chosen at run time.
+//
+// Batch invariance rests on one rule: how an output is summed depends on its column or position alone, never on
+// which rows or tiles share its task.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace packhorse {
+
+inline constexpr int kLanes = 16;  // floats in a vector, rows in a weight tile, tokens in a cache strip
+inline constexpr int kGroup = 32;  // columns that share a scale in integer weights and their activations
+
+static constexpr int ceil_div(int amount, int unit) { return (amount + unit - 1) / unit; }
+static constexpr int round_up(int amount, int unit) { return ceil_div(amount, unit) * unit; }
+
+// ---- Matrix products. The weights' bytes are described in formats/weights.py.
+
+enum class WeightFormat { kF32, kBf16, kInt8, kInt4 };
+
+// Integer weights are stored unsigned, this much too high. Zero for the formats that take float activations.
+static constexpr int code_offset(WeightFormat format) {
+  return format == WeightFormat::kInt4 ? 8 : format == WeightFormat::kInt8 ? 128 : 0;
+}
+
+struct Matrix {
+  WeightFormat format;
+  int experts, rows, columns;
+  const uint8_t* codes;
+  const uint8_t* scales;
+  size_t tile_code_bytes, tile_scale_bytes;
+};
+
+// 32 activations of one row, rounded for a product with integer weights.
+struct ActivationGroup {
+  int8_t codes[kGroup];
+  float scale;
+  int32_t bias;  // -code_offset * sum(codes), which takes the weights' offset out of the dot product
+};
+
+struct Row {
+  const void* input;  // ActivationGroups for integer weights, else floats
+  float* output;      // column 0; the row is padded to whole tiles
+  float weight;       // for kAccumulate
+};
+
+enum class Epilogue {
+  kStore,       // output = input . matrix
+  kGate,        // output = silu(input . matrix) * (input . up)
+  kAccumulate,  // output += weight * (input . matrix)
+};
+
+struct MatmulTask {
+  const Matrix* matrix;
+  const Matrix* up;
+  Epilogue epilogue;
+  int expert, first_tile, tiles;
+  const Row* rows;
+  int row_count;
+};
+
+// ---- The cache. A page's bytes are described in formats/pages.py.
+
+enum class CacheFormat { kBf16, kFp8 };
+
+struct Slab {
+  CacheFormat format;
+  int heads, width;
+  bool token_minor;
+  uint8_t* base;  // in page 0
+  size_t page_bytes, strip_bytes;
+  int page_strips;
+};
+
+// Attention is summed over spans of this many positions, which are merged in order.
+inline constexpr int kSpan = 128;
+
+// Neighbouring tokens of one request, with the query heads that share one cached head.
+struct AttentionTask {
+  const Slab* keys;
+  const Slab* values;
+  const uint32_t* pages;
+  int cached_head, group;
+  int first_position, tokens;
+  const float* queries;  // the first token's first head in the group
+  float* output;
+  size_t query_stride, output_stride;  // floats from one token to the next
+  float scale;
+  float* scratch;
+};
+
+static constexpr size_t attention_scratch_floats(int queries, int key_width, int value_width) {
+  const size_t widest = round_up(key_width > value_width ? key_width : value_width, kLanes);
+  return (3 * widest + kSpan + kLanes) * queries + (kSpan + 1) * widest;
+}
+
+struct Kernels {
+  const char* name;
+  void (*quantize)(const float* x, int count, int code_offset, ActivationGroup* out);
+  void (*matmul)(const MatmulTask& task);
+  void (*read_row)(const Matrix& matrix, int row, float* out);
+  void (*norm)(const float* x, const float* gain, int count, float epsilon, float* out);
+  void (*scale_add)(const float* x, float factor, const float* addend, int count, float* out);  // addend may be null
+  void (*store)(const Slab& slab, const uint32_t* pages, int position, const float* x);
+  void (*attend)(const AttentionTask& task);
+};
+
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
+
+}  // namespace packhorse

@@ -1,0 +1,164 @@
+// Products with tiled weights. A weight format is a trait that multiplies some rows by some tiles, and reads one row.
+#pragma once
+
+#include "kernels/panel.h"
+
+namespace packhorse {
+namespace {
+
+constexpr ptrdiff_t kPrefetchBytes = 2048;
+
+struct Tile {
+  const uint8_t* codes;
+  const uint8_t* scales;
+
+  Tile(const Matrix& matrix, int expert, int tile) {
+    const size_t index = size_t(expert) * ceil_div(matrix.rows, kLanes) + tile;
+    codes = matrix.codes + index * matrix.tile_code_bytes;
+    scales = matrix.scales + index * matrix.tile_scale_bytes;
+  }
+};
+
+// Codes: [column][row]. Activations stay in float32.
+template <class Codec>
+struct PlainWeights {
+  using Element = typename Codec::Element;
+  static constexpr int kRows = kFloatRows;
+
+  template <int Rows>
+  [[gnu::always_inline]] static void multiply(const Tile* tiles, const Row* rows, int columns,
+                                              Panel<Rows, kTiles>& panel) {
+    const float* inputs[Rows];
+    const Element* codes[kTiles];
+    ptrdiff_t ahead[kTiles];
+    unrolled<Rows>([&](int r) { inputs[r] = static_cast<const float*>(rows[r].input); });
+    unrolled<kTiles>([&](int t) {
+      codes[t] = reinterpret_cast<const Element*>(tiles[t].codes);
+      ahead[t] = kPrefetchBytes;
+    });
+    panel.template accumulate<Codec>(inputs, codes, ahead, kLanes, 0, columns);
+  }
+
+  static float value(Tile tile, int lane, int column) {
+    float lanes[kLanes];
+    store(lanes, Codec::load(reinterpret_cast<const Element*>(tile.codes) + column * kLanes));
+    return lanes[lane];
+  }
+};
+
+// Codes: [quad][row][4] unsigned bytes; with 4 bits, two quads share their bytes. Scales: [group][row] BF16.
+// A group's dot product is exact in integers, and is scaled once.
+template <int Bits>
+struct IntegerWeights {
+  static constexpr int kRows = kIntegerRows;
+  static constexpr int kLineBytes = kLanes * 4, kLines = kGroup * Bits / 32;  // cache lines in a group
+
+  template <int Rows>
+  [[gnu::always_inline]] static void multiply(const Tile* tiles, const Row* rows, int columns,
+                                              Panel<Rows, kTiles>& panel) {
+    for (ptrdiff_t group = 0; group < ceil_div(columns, kGroup); ++group) {
+      const auto x = [&](int r) -> auto& { return static_cast<const ActivationGroup*>(rows[r].input)[group]; };
+      Dot<Bits> dots[Rows][kTiles];
+      panel.each([&](int r, int t, Vec&) { dots[r][t].start(x(r).bias); });
+      const auto add_quad = [&](int quad, auto codes_of_tile) {
+        Quad weights[kTiles];
+        unrolled<kTiles>([&](int t) { weights[t] = codes_of_tile(t); });
+        panel.each([&](int r, int t, Vec&) { dots[r][t].add(weights[t], x(r).codes + 4 * quad); });
+      };
+      unrolled<kLines>([&](int line) {
+        const auto bytes = [&](int t) { return tiles[t].codes + (group * kLines + line) * kLineBytes; };
+        unrolled<kTiles>([&](int t) { __builtin_prefetch(bytes(t) + kPrefetchBytes); });
+        if constexpr (Bits == 8) {
+          add_quad(line, [&](int t) { return load_quad(bytes(t)); });
+        } else {
+          add_quad(2 * line, [&](int t) { return low_nibbles(load_quad(bytes(t))); });
+          add_quad(2 * line + 1, [&](int t) { return high_nibbles(load_quad(bytes(t))); });
+        }
+      });
+      Vec scales[kTiles];
+      unrolled<kTiles>([&](int t) {
+        __builtin_prefetch(group_scales(tiles[t], group + kPrefetchBytes / (kLines * kLineBytes)));
+        scales[t] = load_bf16(group_scales(tiles[t], group));
+      });
+      panel.each([&](int r, int t, Vec& total) {
+        total = mul_add(dots[r][t].finish(x(r).bias), scales[t] * splat(x(r).scale), total);
+      });
+    }
+  }
+
+  static float value(Tile tile, int lane, int column) {
+    const int quad = column / 4, byte = lane * 4 + column % 4;
+    const int code = Bits == 8 ? tile.codes[quad * kLineBytes + byte]
+                               : tile.codes[quad / 2 * kLineBytes + byte] >> (quad % 2 * 4) & 15;
+    const uint32_t scale = group_scales(tile, column / kGroup)[lane];
+    return (code - (1 << (Bits - 1))) * __builtin_bit_cast(float, scale << 16);
+  }
+
+  static const uint16_t* group_scales(Tile tile, ptrdiff_t group) {
+    return reinterpret_cast<const uint16_t*>(tile.scales) + group * kLanes;
+  }
+};
+
+template <class Function>
+inline void with_weights(WeightFormat format, Function function) {
+  switch (format) {
+    case WeightFormat::kF32: return function(PlainWeights<F32>{});
+    case WeightFormat::kBf16: return function(PlainWeights<Bf16>{});
+    case WeightFormat::kInt8: return function(IntegerWeights<8>{});
+    case WeightFormat::kInt4: return function(IntegerWeights<4>{});
+  }
+}
+
+// Its own function, with all helpers inlined, so that each block shape gets the registers to itself.
+template <class Weights, int Rows>
+[[gnu::noinline, gnu::flatten]] void multiply_pair(const Tile* pair, const Row* rows, int columns, Vec (*products)[2]) {
+  for (int first = 0; first < 2; first += kTiles) {
+    Panel<Rows, kTiles> panel;
+    panel.clear();
+    Weights::multiply(pair + first, rows, columns, panel);
+    panel.each([&](int r, int t, Vec& total) { products[r][first + t] = total; });
+  }
+}
+
+inline void finish_tile(Epilogue epilogue, const Row& row, int tile, Vec product) {
+  float* out = row.output + tile * kLanes;
+  store(out, epilogue == Epilogue::kAccumulate ? mul_add(splat(row.weight), product, load(out)) : product);
+}
+
+// Tiles go in pairs: a gate tile with its up tile, or else one from each half of the range, so that both streams
+// of weights run through memory without a jump.
+template <class Weights>
+void matmul_with(const MatmulTask& task) {
+  const bool gated = task.epilogue == Epilogue::kGate;
+  const int pairs = gated ? task.tiles : ceil_div(task.tiles, 2);
+  for (int tile = task.first_tile; tile < task.first_tile + pairs; ++tile) {
+    const int partner = gated || tile + pairs == task.first_tile + task.tiles ? tile : tile + pairs;
+    const Tile pair[] = {{*task.matrix, task.expert, tile}, {gated ? *task.up : *task.matrix, task.expert, partner}};
+    for (int first = 0; first < task.row_count; first += Weights::kRows) {
+      const Row* rows = task.rows + first;
+      const int count = lesser(Weights::kRows, task.row_count - first);
+      Vec products[Weights::kRows][2];
+      with_constant<Weights::kRows>(
+          count, [&]<int Rows>() { multiply_pair<Weights, Rows>(pair, rows, task.matrix->columns, products); });
+      for (int r = 0; r < count; ++r) {
+        const Vec a = products[r][0], b = products[r][1];
+        finish_tile(task.epilogue, rows[r], tile, gated ? a / (splat(1) + exponential(splat(0) - a)) * b : a);
+        if (partner != tile) finish_tile(task.epilogue, rows[r], partner, b);
+      }
+    }
+  }
+}
+
+void matmul(const MatmulTask& task) {
+  with_weights(task.matrix->format, [&]<class Weights>(Weights) { matmul_with<Weights>(task); });
+}
+
+void read_row(const Matrix& matrix, int row, float* out) {
+  const Tile tile(matrix, 0, row / kLanes);
+  with_weights(matrix.format, [&]<class Weights>(Weights) {
+    for (int column = 0; column < matrix.columns; ++column) out[column] = Weights::value(tile, row % kLanes, column);
+  });
+}
+
+}  // namespace
+}  // namespace packhorse

@@ -1,0 +1,39 @@
+// The one floating-point inner loop, behind float weights, attention scores and the mixing of values.
+#pragma once
+
+#include "kernels/codecs.h"
+
+namespace packhorse {
+namespace {
+
+template <int Rows, int Vectors>
+struct Panel {
+  Vec sum[Rows][Vectors];
+
+  template <class Function>
+  [[gnu::always_inline]] void each(Function function) {
+    unrolled<Rows>([&](int r) { unrolled<Vectors>([&](int v) { function(r, v, sum[r][v]); }); });
+  }
+
+  [[gnu::always_inline]] void clear() {
+    each([](int, int, Vec& total) { total = splat(0); });
+  }
+
+  // sum[r][v] += scalars[r][k] * vectors[v][k * stride ...], for k from `begin` to `end` in order.
+  // Meanwhile it prefetches what lies `ahead[v]` bytes past each vector.
+  template <class Codec>
+  [[gnu::always_inline]] void accumulate(const float* const* scalars, const typename Codec::Element* const* vectors,
+                                         const ptrdiff_t* ahead, size_t stride, int begin, int end) {
+    for (ptrdiff_t k = begin; k < end; ++k) {
+      Vec loaded[Vectors];
+      unrolled<Vectors>([&](int v) {
+        loaded[v] = Codec::load(vectors[v] + k * stride);
+        if (ahead) __builtin_prefetch(reinterpret_cast<const char*>(vectors[v] + k * stride) + ahead[v]);
+      });
+      each([&](int r, int v, Vec& total) { total = mul_add(splat(scalars[r][k]), loaded[v], total); });
+    }
+  }
+};
+
+}  // namespace
+}  // namespace packhorse

@@ -1,0 +1,43 @@
+// Kernels that work on one row of activations.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace packhorse {
+namespace {
+
+void norm(const float* x, const float* gain, int count, float epsilon, float* out) {
+  Vec squares = splat(0);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec v = load_first(x + i, count - i);
+    squares = mul_add(v, v, squares);
+  }
+  const Vec factor = splat(1 / __builtin_sqrtf(lane_sum(squares) / count + epsilon));
+  for (int i = 0; i < count; i += kLanes)
+    store_first(out + i, load_first(x + i, count - i) * factor * load_first(gain + i, count - i), count - i);
+}
+
+void scale_add(const float* x, float factor, const float* addend, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec base = addend ? load_first(addend + i, count - i) : splat(0);
+    store_first(out + i, mul_add(load_first(x + i, count - i), splat(factor), base), count - i);
+  }
+}
+
+void quantize(const float* x, int count, int code_offset, ActivationGroup* out) {
+  for (int i = 0; i < count; i += kGroup, ++out) {
+    const Vec low = load_first(x + i, count - i), high = load_first(x + i + kLanes, count - i - kLanes);
+    const float peak = lane_max(max(magnitude(low), magnitude(high)));
+    const Vec inverse = splat(peak > 1e-30f ? 127 / peak : 0);
+    const Vec low_codes = round_to_even(low * inverse), high_codes = round_to_even(high * inverse);
+    store_int8(out->codes, low_codes);
+    store_int8(out->codes + kLanes, high_codes);
+    // Integer codes can't carry NaN, so the scale must. The sum is NaN if any value was not finite.
+    const float sum = lane_sum(low_codes + high_codes);
+    out->scale = sum == sum ? peak / 127 : sum;
+    out->bias = sum == sum ? -code_offset * int(sum) : 0;
+  }
+}
+
+}  // namespace
+}  // namespace packhorse

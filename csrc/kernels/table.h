@@ -1,0 +1,16 @@
+// Include after one header from isa/: the kernels are written over its vector type.
+#pragma once
+
+#include "kernels/attention.h"
+#include "kernels/matmul.h"
+#include "kernels/rows.h"
+
+namespace packhorse {
+namespace {
+
+constexpr Kernels make_kernels(const char* name) {
+  return {name, quantize, matmul, read_row, norm, scale_add, store_token, attend};
+}
+
+}  // namespace
+}  // namespace packhorse

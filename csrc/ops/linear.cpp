@@ -1,0 +1,27 @@
+#include "ops/products.h"
+
+namespace packhorse {
+
+Op linear(Tensor x, Matrix matrix, std::optional<Matrix> up, Tensor out) {
+  require(x.width == matrix.columns && out.width == matrix.rows, "linear: the matrix does not fit its operands");
+  require(!up || same_layout(matrix, *up), "linear: gate and up differ");
+  return [=](const Step& step) {
+    const int count = step.rows(x);
+    if (count == 0) return;
+    const Input input(x, count, matrix, step.workspace.inputs);
+    input.prepare_all(step);
+    Row* rows = step.workspace.rows.take(count);
+    for (int row = 0; row < count; ++row) rows[row] = {input.row(row), out.row(row), 1};
+
+    const int blocks = ceil_div(count, kRowBlock);
+    const int by_size = ceil_div(matrix.rows, 1024);  // a vocabulary needs more tasks than most matrices
+    const TileRanges ranges(matrix, std::max(by_size, kTasksPerThread * step.pool.threads()));
+    step.pool.run(blocks * ranges.count(), [&](int task, int) {
+      const int first = task / ranges.count() * kRowBlock, range = task % ranges.count();
+      step.kernels.matmul({&matrix, up ? &*up : nullptr, up ? Epilogue::kGate : Epilogue::kStore, 0,
+                           ranges.first(range), ranges.length(range), rows + first, std::min(kRowBlock, count - first)});
+    });
+  };
+}
+
+}  // namespace packhorse

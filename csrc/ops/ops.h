@@ -1,0 +1,40 @@
+// Each function checks its operands' shapes and returns the op to replay; backends/ops.py says what the op computes.
+// An op splits its work into tasks for the kernels. It owns none of the memory that it is given.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+
+#include "step.h"
+
+namespace packhorse {
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// A page's row in the ledger, as cache/ledger.py describes it.
+struct LedgerEntry {
+  uint64_t tag, filled, stamp_sum;
+};
+
+Op embed(Matrix table, Tensor out);
+Op norm(Tensor x, std::span<const float> gain, float epsilon, Tensor out);
+Op scale_add(Tensor x, float factor, std::optional<Tensor> addend, Tensor out);
+Op select_rows(Tensor x, Tensor out);
+
+// `turns` holds, for each token, the cosines of all frequencies and then the sines.
+Op compute_turns(std::span<const float> frequencies, Tensor turns);
+Op rotate(Tensor x, Tensor turns, Tensor out);
+
+Op linear(Tensor x, Matrix matrix, std::optional<Matrix> up, Tensor out);
+
+// `routing` holds, for each row, the chosen experts' numbers and then their weights.
+Op route(Tensor logits, Tensor routing);
+Op experts(Tensor x, Tensor routing, Matrix gate, Matrix up, Matrix down, Tensor out);
+
+// With a ledger, it also stamps each slot that it has written.
+Op store(Tensor x, Slab slab, LedgerEntry* ledger);
+Op attend(Tensor queries, Slab keys, Slab values, float scale, Tensor out);
+
+}  // namespace packhorse

@@ -1,0 +1,63 @@
+// What dense and routed products share: preparing the input, and cutting the work into tasks.
+#pragma once
+
+#include "ops/ops.h"
+
+namespace packhorse {
+
+// Rows of activations in the form that one matrix's kernel reads: as they are, or rounded to integers.
+class Input {
+ public:
+  Input(const Tensor& x, int rows, const Matrix& matrix, Scratch<ActivationGroup>& scratch)
+      : x_(x),
+        offset_(code_offset(matrix.format)),
+        row_groups_(ceil_div(x.width, kGroup)),
+        groups_(offset_ ? scratch.take(rows * row_groups_) : nullptr) {}
+
+  // `begin` must start a group.
+  void prepare(const Kernels& kernels, int row, int begin, int end) const {
+    if (!offset_) return;
+    kernels.quantize(x_.row(row) + begin, std::min(end, x_.width) - begin, offset_,
+                     groups_ + row * row_groups_ + begin / kGroup);
+  }
+
+  void prepare_all(const Step& step) const {
+    if (offset_) step.each_row(x_, [&](int row) { prepare(step.kernels, row, 0, x_.width); });
+  }
+
+  const void* row(int index) const {
+    return offset_ ? static_cast<const void*>(groups_ + index * row_groups_) : x_.row(index);
+  }
+
+ private:
+  Tensor x_;
+  int offset_;
+  size_t row_groups_;
+  ActivationGroup* groups_;
+};
+
+// A matrix's tiles, cut into about `wanted` ranges. Each starts on a group of the product's columns.
+class TileRanges {
+ public:
+  TileRanges(const Matrix& matrix, int wanted)
+      : tiles_(ceil_div(matrix.rows, kLanes)), length_(round_up(ceil_div(tiles_, wanted), kGroup / kLanes)) {}
+
+  int count() const { return ceil_div(tiles_, length_); }
+  int first(int range) const { return range * length_; }
+  int length(int range) const { return std::min(length_, tiles_ - first(range)); }
+
+ private:
+  int tiles_, length_;
+};
+
+// Enough tasks for each thread that the last one to finish keeps the others waiting only briefly.
+inline constexpr int kTasksPerThread = 8;
+
+// Rows that go through a range of tiles together, so that their activations stay in the L2 cache.
+inline constexpr int kRowBlock = 240;
+
+inline bool same_layout(const Matrix& a, const Matrix& b) {
+  return a.format == b.format && a.experts == b.experts && a.rows == b.rows && a.columns == b.columns;
+}
+
+}  // namespace packhorse

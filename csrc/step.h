@@ -1,0 +1,78 @@
+// What a recorded op sees when it is replayed.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "thread_pool.h"
+
+namespace packhorse {
+
+// As backends/batch.py describes it.
+struct Batch {
+  std::span<const int32_t> tokens, positions, row_starts, page_starts, logit_rows;
+  std::span<const uint32_t> pages;
+  std::span<const uint64_t> stamps;
+
+  int requests() const { return int(row_starts.size()) - 1; }
+  const uint32_t* pages_of(int request) const { return pages.data() + page_starts[request]; }
+};
+
+// Float32 rows. Those that an op writes are padded to whole vectors.
+struct Tensor {
+  float* data;
+  int width;
+  size_t stride;
+  bool selected;  // has a row for each of the batch's logit rows, not for each of its tokens
+
+  float* row(int index) const { return data + index * stride; }
+};
+
+// Memory that an op may use until it ends. It grows to the largest step seen, and is then never allocated again.
+template <class T>
+class Scratch {
+ public:
+  T* take(size_t count) {
+    const size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
+    if (lines > lines_.size()) lines_ = std::vector<Line>(lines);
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  std::vector<Line> lines_;
+};
+
+struct Workspace {
+  Scratch<ActivationGroup> inputs, hidden_inputs;
+  Scratch<float> floats;
+  Scratch<Row> rows;
+  Scratch<int> integers;
+};
+
+struct Step {
+  const Batch& batch;
+  const Kernels& kernels;
+  ThreadPool& pool;
+  Workspace& workspace;
+
+  int rows(const Tensor& x) const { return int(x.selected ? batch.logit_rows.size() : batch.tokens.size()); }
+
+  // Calls function(row) for each row of x, on several threads only if that pays.
+  template <class Function>
+  void each_row(const Tensor& x, Function function) const {
+    const int count = rows(x), per_task = ceil_div(8192, x.width);
+    pool.run(ceil_div(count, per_task), [&](int task, int) {
+      for (int row = task * per_task; row < std::min(count, (task + 1) * per_task); ++row) function(row);
+    });
+  }
+};
+
+using Op = std::function<void(const Step&)>;
+
+}  // namespace packhorse

@@ -1,0 +1,43 @@
+"""What a back end is given, and what the engine asks of it."""
+
+import mmap
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from packhorse.backends.batch import Batch
+from packhorse.backends.ops import Forward
+from packhorse.cache.ledger import Ledger
+from packhorse.formats.numbers import Bytes, Floats
+from packhorse.formats.pages import PageLayout
+from packhorse.formats.specs import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    forward: Forward
+    weights: Weights
+    layout: PageLayout
+    ledger: Ledger
+    """Has an entry for each page of the pool, and so gives its size."""
+    max_rows: int
+    max_logit_rows: int
+
+
+class Backend(Protocol):
+    pool: Bytes
+    """[pages, page_bytes]"""
+
+    def run(self, batch: Batch) -> Floats:
+        """The logits of `batch.logit_rows`, valid until the next call."""
+
+
+def host_memory(rows: int, row_bytes: int) -> Bytes:
+    """Zeros that become resident only when touched. A kernel may read one vector past their end."""
+    size = rows * row_bytes
+    mapping = mmap.mmap(-1, size + 64, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only Linux has huge pages to ask for, and not every build of it
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8, size).reshape(rows, row_bytes)

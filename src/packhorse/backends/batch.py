@@ -1,0 +1,59 @@
+"""One step's input to a back end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A run of one request's tokens. A prompt, a piece of one and a single decoded token are all the same case."""
+
+    tokens: Sequence[int]
+    start: int
+    """The first token's position. All earlier ones are in the cache."""
+    pages: Sequence[int]
+    logits: int
+    """How many of the last tokens need logits."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """Chunks end to end, with a row for each token. Request i has rows `row_starts[i]:row_starts[i + 1]`."""
+
+    tokens: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    row_starts: NDArray[np.int32]
+    pages: NDArray[np.uint32]
+    """The page tables end to end, cut up by `page_starts` in the same way."""
+    page_starts: NDArray[np.int32]
+    logit_rows: NDArray[np.int32]
+    stamps: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    """For each row, what the store op adds to the ledger. Empty when the guard is off."""
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> "Batch":
+        tokens: list[int] = []
+        positions: list[int] = []
+        logit_rows: list[int] = []
+        for chunk in chunks:
+            tokens += chunk.tokens
+            positions += range(chunk.start, chunk.start + len(chunk.tokens))
+            logit_rows += range(len(tokens) - chunk.logits, len(tokens))
+        return cls(
+            tokens=np.array(tokens, np.int32),
+            positions=np.array(positions, np.int32),
+            row_starts=np.array([0, *accumulate(len(chunk.tokens) for chunk in chunks)], np.int32),
+            pages=np.concatenate([np.asarray(chunk.pages, np.uint32) for chunk in chunks]),
+            page_starts=np.array([0, *accumulate(len(chunk.pages) for chunk in chunks)], np.int32),
+            logit_rows=np.array(logit_rows, np.int32),
+        )
+
+    def requests(self) -> Iterator[tuple[slice, NDArray[np.uint32]]]:
+        """Each request's rows and page table."""
+        for i in range(len(self.row_starts) - 1):
+            rows = slice(self.row_starts[i], self.row_starts[i + 1])
+            yield rows, self.pages[self.page_starts[i] : self.page_starts[i + 1]]

@@ -1,0 +1,142 @@
+"""Ops that compute nothing: each picks a buffer for its result and adds an entry to the native tape."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from packhorse.backends.backend import Program
+from packhorse.backends.cpu import _native
+from packhorse.backends.ops import Rope
+from packhorse.formats.numbers import Bytes, Floats, round_up
+from packhorse.formats.pages import STRIP_TOKENS, Slab
+from packhorse.formats.specs import MatrixSpec, VectorSpec
+from packhorse.formats.weights import TILE_ROWS
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    rows: Floats
+    selected: bool
+    parent: "Tensor | None" = None
+    """A view keeps its parent's buffer from being reused."""
+
+    @property
+    def width(self) -> int:
+        return int(self.rows.shape[1])
+
+    @property
+    def native(self) -> _native.Tensor:
+        return _native.Tensor(self.rows, self.selected)
+
+
+class Recorder:
+    def __init__(self, tape: _native.Tape, program: Program, pool: Bytes) -> None:
+        self._tape, self._program, self._pool = tape, program, pool
+        self._idle_buffers: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
+        self._turns: dict[Rope, Tensor] = {}
+
+    def embed(self, table: MatrixSpec) -> Tensor:
+        out = self._new(table.columns, selected=False)
+        self._tape.embed(self._matrix(table), out.native)
+        return out
+
+    def norm(self, x: Tensor, gain: VectorSpec, epsilon: float) -> Tensor:
+        out = self._new(x.width, x.selected)
+        self._tape.norm(x.native, self._program.weights.vectors[gain], epsilon, out.native)
+        return out
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        out = self._new(x.width, x.selected)
+        self._tape.scale_add(x.native, factor, None, out.native)
+        return out
+
+    def add(self, x: Tensor, branch: Tensor, factor: float = 1.0) -> Tensor:
+        out = self._new(x.width, x.selected)
+        self._tape.scale_add(branch.native, factor, x.native, out.native)
+        return out
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return Tensor(x.rows[:, start:stop], x.selected, parent=x)
+
+    def linear(self, x: Tensor, matrix: MatrixSpec, bias: VectorSpec | None = None) -> Tensor:
+        out = self._new(matrix.rows, x.selected)
+        self._tape.linear(x.native, self._matrix(matrix), None, out.native)
+        if bias is None:
+            return out
+        every_row = np.lib.stride_tricks.as_strided(self._program.weights.vectors[bias], (2, out.width), (0, 4))
+        return self.add(out, Tensor(every_row, x.selected))
+
+    def gated_linear(self, x: Tensor, gate: MatrixSpec, up: MatrixSpec) -> Tensor:
+        out = self._new(gate.rows, x.selected)
+        self._tape.linear(x.native, self._matrix(gate), self._matrix(up), out.native)
+        return out
+
+    def rotate(self, x: Tensor, rope: Rope) -> Tensor:
+        if rope not in self._turns:  # sines and cosines are computed once a step, for all layers
+            self._turns[rope] = self._new(2 * len(rope.frequencies), selected=False)
+            self._tape.compute_turns(rope.frequencies, self._turns[rope].native)
+        out = self._new(x.width, x.selected)
+        self._tape.rotate(x.native, self._turns[rope].native, out.native)
+        return out
+
+    def store(self, x: Tensor, slab: Slab) -> None:
+        completes_slot = slab == self._program.layout.slabs[-1]
+        self._tape.store(x.native, self._slab(slab), self._program.ledger.entries if completes_slot else None)
+
+    def attend(self, queries: Tensor, keys: Slab, values: Slab, scale: float) -> Tensor:
+        out = self._new(queries.width // keys.width * values.width, selected=False)
+        self._tape.attend(queries.native, self._slab(keys), self._slab(values), scale, out.native)
+        return out
+
+    def route(self, logits: Tensor, top: int) -> Tensor:
+        out = self._new(2 * top, logits.selected)
+        self._tape.route(logits.native, out.native)
+        return out
+
+    def experts(self, x: Tensor, routing: Tensor, gate: MatrixSpec, up: MatrixSpec, down: MatrixSpec) -> Tensor:
+        out = self._new(down.rows, x.selected)
+        self._tape.experts(
+            x.native, routing.native, self._matrix(gate), self._matrix(up), self._matrix(down), out.native
+        )
+        return out
+
+    def select_rows(self, x: Tensor) -> Tensor:
+        out = self._new(x.width, selected=True)
+        self._tape.select_rows(x.native, out.native)
+        return out
+
+    def _new(self, width: int, selected: bool) -> Tensor:
+        """Once the model drops a tensor, no later op can read it. So its buffer is free for the next of that shape."""
+        shape = (self._program.max_logit_rows if selected else self._program.max_rows, round_up(width, TILE_ROWS))
+        idle = self._idle_buffers[shape]
+        buffer = idle.pop() if idle else _aligned_floats(*shape)
+        tensor = Tensor(buffer[:, :width], selected)
+        weakref.finalize(tensor, idle.append, buffer)
+        return tensor
+
+    def _matrix(self, spec: MatrixSpec) -> _native.Matrix:
+        matrix = self._program.weights.matrices[spec]
+        return _native.Matrix(matrix.format.name, matrix.rows, matrix.columns, matrix.codes, matrix.scales)
+
+    def _slab(self, slab: Slab) -> _native.Slab:
+        layout = self._program.layout
+        return _native.Slab(
+            self._pool,
+            layout.format,
+            offset=layout.offsets[slab],
+            heads=slab.heads,
+            width=slab.width,
+            token_minor=slab.token_minor,
+            strip_bytes=layout.strip_bytes(slab),
+            page_strips=layout.page_size // STRIP_TOKENS,
+        )
+
+
+def _aligned_floats(rows: int, width: int) -> Floats:
+    """Rows start on cache lines, an odd number of lines apart, so that a column of them spreads over the cache."""
+    stride = (width // TILE_ROWS | 1) * TILE_ROWS
+    floats = np.zeros(rows * stride + TILE_ROWS, np.float32)
+    start = -floats.ctypes.data % 64 // floats.itemsize
+    return floats[start : start + rows * stride].reshape(rows, stride)

@@ -1,0 +1,90 @@
+"""`packhorse serve`"""
+
+from typing import Annotated, Literal
+
+from typer import Argument, BadParameter, Option
+
+from packhorse.engine.settings import Settings
+from packhorse.formats.sizes import parse_size
+
+_DEFAULTS = Settings(model="")
+_VLLM_CACHE_NAMES = {"fp8_e4m3": "fp8", "bfloat16": "bf16"}
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise BadParameter(str(error)) from error
+
+
+def serve(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")],
+    weights: Annotated[
+        Literal["auto", "int4", "int8", "bf16"],
+        Option(help="int4, which auto picks, is INT4 experts or MLPs and INT8 elsewhere."),
+    ] = "auto",
+    kv_cache_dtype: Annotated[
+        Literal["fp8", "bf16", "fp8_e4m3", "bfloat16"],
+        Option(metavar="fp8|bf16", help="fp8 holds twice the tokens."),
+    ] = "fp8",
+    kv_cache_memory_bytes: Annotated[
+        int | None,
+        Option(parser=_size, metavar="SIZE", help="Such as 512MiB.", show_default="4GiB, or half the spare memory"),
+    ] = None,
+    kv_guard: Annotated[Literal["tags", "off"], Option(help="Check every cache page before it is read.")] = "tags",
+    backend: Annotated[Literal["auto", "cpu", "reference"], Option(help="reference is NumPy, and slow.")] = "auto",
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="PACKHORSE_API_KEY", help="Required on every route but /health.")
+    ] = None,
+    served_model_name: Annotated[str | None, Option(help="The model's name in the API.", show_default="MODEL")] = None,
+    max_model_len: Annotated[
+        int | None, Option(min=1, help="Prompt plus output.", show_default="the model's, or what the cache holds")
+    ] = None,
+    max_num_seqs: Annotated[int, Option(min=1, help="Requests that run at once.")] = _DEFAULTS.max_num_seqs,
+    max_num_batched_tokens: Annotated[
+        int, Option(min=1, max=2**16, help="Tokens in one step. Longer prompts are chunked.")
+    ] = _DEFAULTS.max_num_batched_tokens,
+    max_num_queued_reqs: Annotated[
+        int, Option(min=0, help="Open requests allowed beyond --max-num-seqs. More get 503.")
+    ] = _DEFAULTS.max_num_queued_reqs,
+    max_num_queued_tokens: Annotated[
+        int, Option(min=1, help="Prompt tokens that may await their first output. More get 503.")
+    ] = _DEFAULTS.max_num_queued_tokens,
+    block_size: Annotated[int, Option(help="Tokens in a cache page; a multiple of 16.")] = _DEFAULTS.block_size,
+    enable_prefix_caching: Annotated[bool, Option(help="Share the pages of equal prefixes.")] = True,
+    threads: Annotated[int | None, Option(min=1, max=1024, show_default="the cores this process may use")] = None,
+) -> None:
+    """Serve a model over the OpenAI API."""
+    # Imported late, so that --help and a mistyped flag answer at once.
+    from packhorse.api import server
+    from packhorse.api.app import create_app
+    from packhorse.engine.loading import load_service
+    from packhorse.formats.source import ModelSource
+    from packhorse.models import define_model
+    from packhorse.text.model_text import ModelText
+
+    settings = Settings(
+        model=model,
+        weights=weights,
+        kv_cache_dtype=_VLLM_CACHE_NAMES.get(kv_cache_dtype, kv_cache_dtype),
+        kv_cache_memory_bytes=kv_cache_memory_bytes,
+        kv_guard=kv_guard,
+        backend=backend,
+        threads=threads,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_num_queued_reqs=max_num_queued_reqs,
+        max_num_queued_tokens=max_num_queued_tokens,
+        block_size=block_size,
+        enable_prefix_caching=enable_prefix_caching,
+    )
+    with server.listen(host, port) as sock:
+        source = ModelSource(model)
+        define_model(source.folder)  # an unknown architecture is the first thing to tell
+        text = ModelText.load(source.folder)
+        service = load_service(settings, source)
+        server.serve(create_app(service, text, model_name=served_model_name or model, api_key=api_key), sock)

@@ -1,0 +1,95 @@
+"""From one row of logits to a token. Each request has its own state, so its batch can't affect what it draws."""
+
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packhorse.engine.request import Logprobs, Request
+from packhorse.formats.numbers import Floats
+
+_GREEDY_BELOW = 1e-5
+_DRAW_BLOCK = 256
+
+
+class Sampler:
+    """Applies, in vLLM's order: bias, min_tokens, penalties, temperature, min-p, top-k, top-p."""
+
+    def __init__(self, request: Request) -> None:
+        self._params = params = request.params
+        self._random = np.random.default_rng(None if params.seed is None else params.seed % 2**64)
+        self._counts: Counter[int] = Counter()
+        self._seen = set(request.prompt) if params.repetition_penalty != 1 else set()
+        self._drawn = 0
+
+    def draw(self, logits: Floats) -> int:
+        """The logits must be finite. They are not changed."""
+        scores = self._adjust(logits)
+        token = int(scores.argmax()) if self._params.temperature < _GREEDY_BELOW else self._draw_at_random(scores)
+        self._counts[token] += 1
+        self._seen.add(token)
+        self._drawn += 1
+        return token
+
+    def _adjust(self, logits: Floats) -> Floats:
+        params = self._params
+        too_soon_to_stop = self._drawn < params.min_tokens
+        counted = params.presence_penalty or params.frequency_penalty
+        if not (params.logit_bias or too_soon_to_stop or counted or params.repetition_penalty != 1):
+            return logits
+        scores = logits.copy()
+        scores[_indices(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
+        if too_soon_to_stop:
+            scores[_indices(params.stop_token_ids)] = -np.inf
+        if params.repetition_penalty != 1:
+            seen = _indices(self._seen)
+            scores[seen] *= np.where(scores[seen] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
+        if counted:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            scores[_indices(self._counts)] -= params.presence_penalty + params.frequency_penalty * counts
+        return scores
+
+    def _draw_at_random(self, scores: Floats) -> int:
+        params = self._params
+        weights = np.exp((scores - scores.max()) / np.float32(params.temperature))  # the likeliest token has 1
+        if params.min_p > 0:
+            weights[weights < params.min_p] = 0
+        if 0 < params.top_k < len(weights):
+            tokens = _largest(weights, params.top_k)
+        elif params.top_p < 1:
+            # All tokens lighter than this weigh less than 1 - top_p together, so they need no sorting.
+            candidates = np.flatnonzero(weights >= (1 - params.top_p) * weights.sum() / len(weights) / 2)
+            tokens = candidates[np.argsort(-weights[candidates], kind="stable")]
+        else:
+            # A running sum over a whole vocabulary is slow: pick a block, then a token in it.
+            starts = np.arange(0, len(weights), _DRAW_BLOCK)
+            start = int(starts[self._pick(np.add.reduceat(weights, starts))])
+            return start + self._pick(weights[start : start + _DRAW_BLOCK])
+        if params.top_p < 1:
+            total = (weights[tokens] if 0 < params.top_k < len(weights) else weights).sum(dtype=np.float64)
+            tokens = tokens[: np.searchsorted(weights[tokens].cumsum(dtype=np.float64), params.top_p * total) + 1]
+        return int(tokens[self._pick(weights[tokens])])
+
+    def _pick(self, weights: Floats) -> int:
+        """An index, in proportion to its weight. One of weight zero is never picked."""
+        ends = weights.cumsum(dtype=np.float64)
+        return int(np.searchsorted(ends, (1 - self._random.random()) * ends[-1]))
+
+
+def log_probabilities(logits: Floats, token: int, top: int) -> Logprobs:
+    peak = logits.max()
+    normalizer = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    likeliest = _largest(logits, min(top, len(logits))).tolist() if top else []
+    return Logprobs(float(logits[token]) - normalizer, tuple((i, float(logits[i]) - normalizer) for i in likeliest))
+
+
+def _largest(values: Floats, count: int) -> NDArray[np.intp]:
+    """Indices, largest value first. As in argmax, the lower index wins a tie."""
+    threshold = values.max() if count == 1 else np.partition(values, -count)[-count]
+    candidates = np.flatnonzero(values >= threshold)
+    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
+
+
+def _indices(tokens: Collection[int]) -> NDArray[np.intp]:
+    return np.fromiter(tokens, np.intp, len(tokens))

@@ -1,0 +1,35 @@
+"""The scalar types that weights and cache pages are made of."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+F32: np.dtype[Any] = np.dtype(np.float32)
+BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+E4M3: np.dtype[Any] = np.dtype(ml_dtypes.float8_e4m3fn)
+E4M3_MAX = 448.0
+
+
+def to_e4m3(values: Floats) -> NDArray[Any]:
+    """Finite values saturate, where a plain cast would give NaN. Infinities become NaN, so that they are noticed."""
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isinf(values), values, np.clip(values, -E4M3_MAX, E4M3_MAX)).astype(E4M3)
+
+
+def divide_or_zero(values: Floats, scales: Floats) -> Floats:
+    """A scale of zero stands for a group of zeros. A NaN scale is kept by its owner, so its codes don't matter."""
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(values / scales, copy=False, nan=0, posinf=0, neginf=0)
+
+
+def ceil_div(amount: int, unit: int) -> int:
+    return -(-amount // unit)
+
+
+def round_up(amount: int, unit: int) -> int:
+    return ceil_div(amount, unit) * unit

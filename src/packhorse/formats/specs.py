@@ -1,0 +1,87 @@
+"""How a model names its weights: by where they lie in a checkpoint, whatever format they are served in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from packhorse.formats.numbers import Floats
+from packhorse.formats.weights import Matrix
+
+
+class Role(Enum):
+    """What a matrix does, which decides how few bits it may have."""
+
+    EXPERT = "expert"
+    """Routed experts and, in a dense model, the MLPs: most of the bytes, and the least sensitive."""
+    GENERAL = "general"
+    ROUTER = "router"
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A run of rows in a checkpoint's tensor, with all but its last axis flattened."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    start: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class MatrixSpec:
+    role: Role
+    experts: tuple[tuple[Rows, ...], ...]
+    """For each expert, the runs that are stacked to make its matrix. A plain matrix is a single expert."""
+
+    @property
+    def rows(self) -> int:
+        return sum(run.count for run in self.experts[0])
+
+    @property
+    def columns(self) -> int:
+        return self.experts[0][0].shape[-1]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class VectorSpec:
+    """One-dimensional tensors, end to end, by name and length. They are served as float32."""
+
+    parts: tuple[tuple[str, int], ...]
+
+
+class Manifest:
+    """Collects the weights that a model declares."""
+
+    def __init__(self) -> None:
+        self.matrices: list[MatrixSpec] = []
+        self.vectors: list[VectorSpec] = []
+
+    def matrix(self, rows_by_tensor: Mapping[str, int], columns: int, role: Role = Role.GENERAL) -> MatrixSpec:
+        """Several tensors that read the same input become one matrix, and so one product."""
+        runs = tuple(Rows(name, (rows, columns), 0, rows) for name, rows in rows_by_tensor.items())
+        self.matrices.append(MatrixSpec(role, (runs,)))
+        return self.matrices[-1]
+
+    def fused_experts(self, tensor: str, shape: tuple[int, int, int], rows: range) -> MatrixSpec:
+        """The same rows of every expert in an [experts, rows, columns] tensor."""
+        experts = tuple((Rows(tensor, shape, expert * shape[1] + rows.start, len(rows)),) for expert in range(shape[0]))
+        self.matrices.append(MatrixSpec(Role.EXPERT, experts))
+        return self.matrices[-1]
+
+    def vector(self, length_by_tensor: Mapping[str, int]) -> VectorSpec:
+        self.vectors.append(VectorSpec(tuple(length_by_tensor.items())))
+        return self.vectors[-1]
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {run.tensor: run.shape for spec in self.matrices for runs in spec.experts for run in runs}
+        return shapes | {name: (length,) for spec in self.vectors for name, length in spec.parts}
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    matrices: Mapping[MatrixSpec, Matrix]
+    vectors: Mapping[VectorSpec, Floats]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.matrices.values()) + sum(each.nbytes for each in self.vectors.values())

@@ -1,0 +1,59 @@
+"""A model's config.json, read with types checked and the field named in every error."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packhorse.errors import CheckpointError
+from packhorse.formats.json_file import read_json_object
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """A field that is null counts as absent. One with no default must be present."""
+
+    path: Path
+    fields: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        return cls(path, read_json_object(path))
+
+    def size(self, name: str, default: int | None = None) -> int:
+        return int(self._get(name, default, "a positive integer", lambda value: type(value) is int and value > 0))
+
+    def number(self, name: str, default: float | None = None) -> float:
+        def is_positive(value: Any) -> bool:
+            return type(value) in (int, float) and 0 < value < math.inf
+
+        return float(self._get(name, default, "a positive number", is_positive))
+
+    def flag(self, name: str, default: bool) -> bool:
+        return bool(self._get(name, default, "true or false", lambda value: isinstance(value, bool)))
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return str(self._get(name, default, "a string", lambda value: isinstance(value, str)))
+
+    def section(self, name: str) -> "Config":
+        return Config(self.path, self._get(name, {}, "an object", lambda value: isinstance(value, dict)))
+
+    def require(self, name: str, supported: object) -> None:
+        """Refuse a variant that we would otherwise compute wrongly."""
+        if self.fields.get(name) not in (None, supported):
+            raise self.error(name, "is not supported" + ("" if supported is None else f"; only {supported!r} is"))
+
+    def error(self, name: str, complaint: str) -> CheckpointError:
+        return CheckpointError(f"In {self.path}, {name} = {json.dumps(self.fields.get(name))[:80]} {complaint}.")
+
+    def _get(self, name: str, default: object, kind: str, is_valid: Callable[[Any], bool]) -> Any:
+        value = self.fields.get(name)
+        if value is None:
+            if default is None:
+                raise CheckpointError(f"{self.path} lacks {name}.")
+            return default
+        if not is_valid(value):
+            raise self.error(name, f"is not {kind}")
+        return value
