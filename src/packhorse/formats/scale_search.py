@@ -36,7 +36,8 @@ def _search(columns: Floats, bits: int) -> Floats:
             steps = columns * (1 / scale)
             steps -= _nearest_codes(steps, bits)
             error[:] = np.einsum("ij,ij->j", steps, steps) * np.square(scale / peak)
-    return candidates[errors.argmin(axis=0), np.arange(len(peak))]
+    best: Floats = candidates[errors.argmin(axis=0), np.arange(len(peak))]
+    return best
 
 
 def _nearest_codes(steps: Floats, bits: int) -> Floats:

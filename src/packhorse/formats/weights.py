@@ -85,7 +85,7 @@ class _Integer(WeightFormat):
         signed, scales = quantize_groups(tiles.reshape(-1, self.group), self.code_bits)
         quads = (signed.view(np.uint8) + np.uint8(self._offset)).view(np.uint32).reshape(len(tiles), TILE_ROWS, -1)
         if self.code_bits == 4:
-            quads = quads[..., 0::2] | quads[..., 1::2] << 4
+            quads = quads[..., 0::2] | quads[..., 1::2] << np.uint32(4)
         return quads.swapaxes(1, 2), scales.astype(BF16).reshape(len(tiles), TILE_ROWS, -1).swapaxes(1, 2)
 
     def _decode(self, codes: Bytes, scales: Bytes) -> Floats:

@@ -17,7 +17,7 @@ def read_rope(config: Config, width: int) -> Rope:
     if width % 2:
         raise config.error("head_dim", f"gives heads of {width} values, which cannot be rotated in pairs")
     theta = np.float32(rope.number("rope_theta", config.number("rope_theta", 10_000.0)))
-    frequencies = 1 / theta ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
+    frequencies = (1 / theta ** (np.arange(0, width, 2, dtype=np.float32) / width)).astype(np.float32)
 
     kind_field = "rope_type" if "rope_type" in rope.fields else "type"
     match rope.text(kind_field, "default"):
@@ -35,4 +35,4 @@ def _stretch_low_frequencies(frequencies: Floats, rope: Config) -> Floats:
     """Those that turn few times in the original context are slowed by `factor`, with a ramp up to the rest."""
     turns = rope.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
     kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
-    return (frequencies * (kept + (1 - kept) / rope.number("factor"))).astype(np.float32)
+    return np.asarray(frequencies * (kept + (1 - kept) / rope.number("factor")), np.float32)

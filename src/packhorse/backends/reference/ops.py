@@ -37,7 +37,8 @@ class ReferenceOps:
 
     def gated_linear(self, x: Floats, gate: MatrixSpec, up: MatrixSpec, expert: int = 0) -> Floats:
         opening = self.product(x, gate, expert)
-        return opening / (1 + np.exp(-opening)) * self.product(x, up, expert)
+        silu: Floats = opening / (1 + np.exp(-opening))
+        return silu * self.product(x, up, expert)
 
     def product(self, x: Floats, matrix: MatrixSpec, expert: int) -> Floats:
         return x @ self.weights.matrices[matrix].values(expert).T

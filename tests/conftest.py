@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import settings
+
+from tests.support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def weight_cache_folder(tmp_path_factory):
+    """Tests never read or change the user's cache. Servers that they start inherit the variable."""
+    folder = tmp_path_factory.mktemp("weight-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PACKHORSE_CACHE_DIR", str(folder))
+        yield folder
+    for path in folder.iterdir():  # gigabytes, and pytest keeps its last three temporary folders
+        path.unlink()
+
+
+@pytest.fixture(scope="session")
+def tiny_moe(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("tiny-moe"), tiny.MOE)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("tiny-llama"), tiny.LLAMA)

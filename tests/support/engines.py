@@ -1,0 +1,86 @@
+"""Drives an engine step by step, with no thread."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from packhorse.engine.loading import load_engine
+from packhorse.engine.request import Request, SamplingParams
+from packhorse.engine.settings import Settings
+from packhorse.formats.pages import PageLayout
+from packhorse.formats.source import ModelSource
+from packhorse.models import define_model
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+_ids = itertools.count()
+
+
+def pool_bytes(model, pages, kv_cache_dtype="fp8", block_size=16):
+    slabs = define_model(ModelSource(str(model)).folder).slabs
+    return pages * PageLayout(slabs, kv_cache_dtype, block_size).page_bytes
+
+
+def load(model, pages=512, **settings):
+    shape = {name: settings[name] for name in ("kv_cache_dtype", "block_size") if name in settings}
+    settings = Settings(str(model), kv_cache_memory_bytes=pool_bytes(model, pages, **shape), **settings)
+    return load_engine(settings, ModelSource(str(model)))[0]
+
+
+def request(prompt, max_tokens=8, *, salt=None, **params):
+    """Greedy, with log-probabilities, unless told otherwise."""
+    params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0, "logprobs": 2} | params)
+    return Request(f"request-{next(_ids)}", tuple(prompt), params, salt)
+
+
+@dataclass
+class Answer:
+    """Two are equal if a client could not tell their content apart."""
+
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: tuple | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    cached_tokens: int | None = field(default=None, compare=False)
+
+    def add(self, output):
+        assert self.finish_reason is None, "an output came after the last one"
+        if output.prompt:
+            assert self.cached_tokens is None, "the prompt was reported twice"
+            self.cached_tokens, self.prompt_logprobs = output.prompt.cached_tokens, output.prompt.logprobs
+        if output.token is not None:
+            self.tokens.append(output.token)
+            self.logprobs.append(output.logprobs)
+        self.finish_reason, self.error = output.finish_reason, output.error
+
+
+def run(engine, requests, before_step=lambda step: None):
+    """The answers, in the requests' order. Afterwards no page may be held."""
+    answers = {each.id: Answer() for each in requests}
+    for each in requests:
+        engine.add(each)
+    for step in range(100_000):
+        if engine.idle:
+            break
+        before_step(step)
+        for output in engine.step():
+            answers[output.request_id].add(output)
+    assert engine.idle, "a request hangs"
+    assert_no_page_is_held(engine.scheduler.pool)
+    return list(answers.values())
+
+
+def run_alone(engine, requests):
+    """Each by itself on an empty cache: the oracle for every test of scheduling and faults."""
+    answers = []
+    for each in requests:
+        engine.reset_prefix_cache()
+        answers += run(engine, [each])
+    engine.reset_prefix_cache()
+    return answers
+
+
+def assert_no_page_is_held(pool):
+    assert sorted([*pool._free, *pool._idle]) == list(range(len(pool.ledger)))
+    assert pool.usage == 0

@@ -1,0 +1,69 @@
+"""Small random checkpoints. Their sizes are ragged, and their weights large enough that every op matters."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from packhorse.models import define_model
+
+VOCAB_SIZE = 257  # the bytes, and an end token
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 4096,
+    "rope_theta": 500.0,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "eos_token_id": 256,
+}
+MOE = {name: value for name, value in LLAMA.items() if name != "head_dim"} | {
+    "model_type": "granitemoe",
+    "intermediate_size": 40,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.5,
+}
+
+
+def write_checkpoint(folder, config, *, seed=0, edit=None, dtype=ml_dtypes.bfloat16):
+    """`edit` may change the dict of float32 tensors before it is saved."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    random = np.random.default_rng(seed)
+    tensors = {}
+    for name, shape in define_model(folder).manifest.tensor_shapes().items():
+        noise = random.standard_normal(shape, np.float32)
+        tensors[name] = 1 + noise / 4 if "norm" in name else noise / np.float32(np.sqrt(shape[-1]))
+    if edit:
+        edit(tensors)
+    save_file({name: values.astype(dtype) for name, values in tensors.items()}, folder / "model.safetensors")
+    _write_tokenizer(folder)
+    return folder
+
+
+def _write_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}assistant: "
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>", "chat_template": template}))
+
+
+def random_prompt(length, seed):
+    return np.random.default_rng(seed).integers(0, VOCAB_SIZE - 1, length).tolist()
