@@ -37,7 +37,7 @@ class ReferenceOps:
 
     def gated_linear(self, x: Floats, gate: MatrixSpec, up: MatrixSpec, expert: int = 0) -> Floats:
         opening = self.product(x, gate, expert)
-        silu: Floats = opening / (1 + np.exp(-opening))
+        silu: Floats = opening * (1 + np.tanh(opening / 2)) / 2  # x * sigmoid(x), in a form that can't overflow
         return silu * self.product(x, up, expert)
 
     def product(self, x: Floats, matrix: MatrixSpec, expert: int) -> Floats:

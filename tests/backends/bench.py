@@ -1,0 +1,76 @@
+"""Runs a few ops, written like a model, on the native back end and on the reference."""
+
+import numpy as np
+
+from packhorse.backends.backend import Program, host_memory
+from packhorse.backends.batch import Batch, Chunk
+from packhorse.backends.cpu import CpuBackend
+from packhorse.backends.reference.ops import ReferenceOps
+from packhorse.cache.ledger import Ledger
+from packhorse.formats.pages import PageLayout, Slab
+from packhorse.formats.specs import MatrixSpec, Role, Rows, VectorSpec, Weights
+from packhorse.formats.weights import WEIGHT_FORMATS, Matrix
+
+PAGES = 96
+
+
+class RoundingOps(ReferenceOps):
+    """Rounds activations as the integer kernels do, so that comparisons with them can be tight."""
+
+    def product(self, x, matrix, expert):
+        if self.weights.matrices[matrix].format.name.startswith("int"):
+            groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+            peak = np.maximum(np.abs(groups).max(axis=-1, keepdims=True), np.float32(1e-30))
+            x = (np.rint(groups * (127 / peak)) * (peak / 127)).reshape(len(x), -1)[:, : x.shape[1]]
+        return super().product(x, matrix, expert)
+
+
+class Bench:
+    def __init__(self, instruction_set):
+        self.instruction_set = instruction_set
+        self.random = np.random.default_rng(0)
+        self.weights = Weights({}, {})
+        self.layout = PageLayout([Slab("unused", 1, 16, False)], "bf16", 16)
+
+    def normal(self, *shape):
+        return self.random.standard_normal(shape, np.float32)
+
+    def matrix(self, values, format_name="f32"):
+        """From [rows, columns] or [experts, rows, columns]. An f32 matrix and `embed` feed exact inputs to an op."""
+        values = values.reshape(-1, *values.shape[-2:])
+        experts, rows, columns = values.shape
+        spec = MatrixSpec(Role.GENERAL, ((Rows("", (rows, columns), 0, rows),),) * experts)
+        codes, scales = map(np.stack, zip(*map(WEIGHT_FORMATS[format_name].pack, values), strict=True))
+        self.weights.matrices[spec] = Matrix(WEIGHT_FORMATS[format_name], rows, columns, codes, scales)
+        return spec
+
+    def vector(self, values):
+        spec = VectorSpec((("", len(values)),))
+        self.weights.vectors[spec] = values
+        return spec
+
+    def program(self, forward):
+        return Program(forward, self.weights, self.layout, Ledger(PAGES), max_rows=600, max_logit_rows=600)
+
+    def native(self, forward, threads=2):
+        return CpuBackend(self.program(forward), threads, self.instruction_set)
+
+    def reference(self, forward, batch, pool=None, ops=RoundingOps):
+        pool = host_memory(PAGES, self.layout.page_bytes) if pool is None else pool
+        return forward(ops(self.program(forward), pool, batch))
+
+    def assert_matches(self, forward, batch, tolerance=1e-5):
+        assert_close(self.native(forward).run(batch), self.reference(forward, batch), tolerance)
+
+
+def assert_close(actual, expected, tolerance):
+    """The tolerance is a share of the largest expected value."""
+    assert actual.shape == expected.shape
+    assert np.isfinite(expected).all()
+    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def rows(tokens, start=0):
+    """One request with these token ids, or with the first so many."""
+    tokens = range(tokens) if isinstance(tokens, int) else tokens
+    return Batch.of([Chunk(list(tokens), start, range(PAGES), len(tokens))])

@@ -1,0 +1,11 @@
+import pytest
+
+from packhorse.backends.cpu import instruction_sets
+from tests.backends.bench import Bench
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def bench(request):
+    if request.param not in instruction_sets():
+        pytest.skip(f"this processor has no {request.param}")
+    return Bench(request.param)

@@ -1,0 +1,142 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from packhorse.backends.backend import host_memory
+from packhorse.backends.batch import Batch, Chunk
+from packhorse.backends.cpu import CpuBackend
+from packhorse.backends.reference import ReferenceBackend
+from packhorse.cache.ledger import FILLED, STAMP_SUM
+from packhorse.formats.numbers import BF16, E4M3
+from packhorse.formats.pages import CACHE_FORMATS, PageLayout, Slab
+from tests.backends.bench import PAGES, assert_close, rows
+
+each_format = pytest.mark.parametrize("cache_format", CACHE_FORMATS)
+
+
+def attention(bench, cache_format, *, heads=2, group=2, width=64, value_width=None, page_size=16, edit=None):
+    """Token t has row t of three random tables as its query, key and value."""
+    keys, values = Slab("k", heads, width, True), Slab("v", heads, value_width or width, False)
+    bench.layout = PageLayout([keys, values], cache_format, page_size)
+    tables = [bench.normal(400, heads * size) for size in (group * width, width, values.width)]
+    if edit:
+        edit(*tables)
+    q, k, v = map(bench.matrix, tables)
+
+    def forward(ops):
+        ops.store(ops.embed(k), keys)
+        ops.store(ops.embed(v), values)
+        return ops.attend(ops.embed(q), keys, values, 2 / np.sqrt(width))
+
+    return forward
+
+
+def in_chunks(backend, edges, pages=range(PAGES)):
+    chunks = (Chunk(range(start, stop), start, pages, 1) for start, stop in itertools.pairwise(edges))
+    return np.concatenate([backend.run(Batch.of([chunk])).copy() for chunk in chunks])
+
+
+@each_format
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"heads": 3, "group": 3, "page_size": 32},
+        {"heads": 1, "group": 1, "width": 6},
+        {"heads": 2, "group": 7, "width": 24, "page_size": 48},
+        {"heads": 1, "group": 20, "width": 136, "value_width": 80},
+    ],
+    ids=str,
+)
+def test_attention_over_scattered_pages(bench, cache_format, shape):
+    forward = attention(bench, cache_format, **shape)
+    first, second, third = np.split(bench.random.permutation(PAGES), 3)
+    steps = [
+        [Chunk(range(300), 0, first, 1), Chunk(range(100, 227), 0, second, 1)],
+        [Chunk([7], 300, first, 1), Chunk([8, 9, 10], 127, second, 1), Chunk([11], 0, third, 1)],
+    ]
+    native, pool = bench.native(forward), host_memory(PAGES, bench.layout.page_bytes)
+    for batch in map(Batch.of, steps):
+        assert_close(native.run(batch), bench.reference(forward, batch, pool), 1e-5)
+        assert np.array_equal(native.pool, pool)
+
+
+@each_format
+@pytest.mark.parametrize("group", [1, 2, 3, 16])
+def test_attention_does_not_depend_on_chunks_or_threads(bench, cache_format, group):
+    forward = attention(bench, cache_format, group=group, width=40)
+    whole = in_chunks(bench.native(forward, threads=1), [0, 300])
+    for edges in (range(301), [0, 1, 17, 127, 129, 133, 256, 257, 300]):
+        assert np.array_equal(in_chunks(bench.native(forward, threads=3), edges), whole)
+
+
+@each_format
+@pytest.mark.parametrize("length", [15, 17, 129])
+def test_leftovers_in_a_page_change_nothing(bench, cache_format, length):
+    forward = attention(bench, cache_format, width=24)
+    clean, dirty = bench.native(forward), bench.native(forward)
+    dirty.pool[:] = 0xFF  # NaN in every float format
+    edges = [0, length, length + 1, length + 2]
+    assert np.array_equal(in_chunks(dirty, edges), in_chunks(clean, edges))
+
+
+@each_format
+@pytest.mark.parametrize("table", [1, 2], ids=["key", "value"])
+def test_nan_in_the_cache_reaches_later_tokens_only(bench, cache_format, table):
+    def poison(*tables):
+        tables[table][21] = np.nan
+
+    result = bench.native(attention(bench, cache_format, edit=poison)).run(rows(150))
+    assert np.isfinite(result[:21]).all()
+    assert np.isnan(result[21:]).all()
+
+
+@pytest.mark.parametrize("cache_format", ["bf16", "fp8"])
+def test_store_rounds_like_the_reference_at_every_edge(bench, cache_format):
+    exact = np.arange(0x7F80, dtype=np.uint16).view(BF16).astype(np.float32)  # includes all of e4m3 and its midpoints
+    midpoints = (exact.view(np.uint32) + 0x8000).view(np.float32)
+    bits = np.concatenate(
+        [x.view(np.uint32) + nudge for x in (exact[1:], midpoints[1:]) for nudge in (0, 1, 2**32 - 1)]
+    )
+    edges = np.append(bits.view(np.float32), np.array([0, np.inf, np.nan, 448, 464, 1e-45], np.float32))
+    edges = np.concatenate([edges, -edges]).reshape(-1, 255 * 4)
+    slab = Slab("v", 1, edges.shape[1], False)
+    bench.layout = PageLayout([slab], cache_format, 16)
+    table = bench.matrix(edges)
+
+    def forward(ops):
+        ops.store(ops.embed(table), slab)
+        return ops.embed(table)
+
+    native, reference = bench.native(forward), ReferenceBackend(bench.program(forward))
+    for backend in (native, reference):
+        backend.run(rows(len(edges)))
+    pages, slots = np.divmod(np.arange(len(edges)), 16)
+    actual, expected = (bench.layout.read(backend.pool, slab, pages, slots) for backend in (native, reference))
+    assert np.array_equal(actual, expected, equal_nan=True)
+
+
+def test_attention_reads_every_fp8_code_exactly(bench):
+    codes = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+
+    def only_value(q, k, v):
+        v[0] = codes
+
+    result = bench.native(attention(bench, "fp8", heads=1, group=1, width=256, edit=only_value)).run(rows(1))
+    assert np.array_equal(result[0], codes, equal_nan=True)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_the_store_op_stamps_each_slot_once(bench, native):
+    program = bench.program(attention(bench, "fp8"))
+    backend = CpuBackend(program, 2, bench.instruction_set) if native else ReferenceBackend(program)
+    batch = Batch.of([Chunk(range(70), 14, [9, 4, 2, 7, 3, 5], 1)])
+    backend.run(batch)
+    assert not program.ledger.entries.any()
+
+    batch.stamps = np.full(70, 2**63 + 1, np.uint64)
+    backend.run(batch)
+    assert program.ledger.entries[[9, 4, 2, 7, 3, 5], FILLED].tolist() == [2, 16, 16, 16, 16, 4]
+    assert program.ledger.entries[[9, 4, 5], STAMP_SUM].tolist() == [2, 16, 4]
+    assert program.ledger.entries[:, FILLED].sum() == 70

@@ -1,0 +1,88 @@
+"""Whatever the engine does around a request, its tokens and log-probabilities are those of the request run alone."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from tests.support.engines import GRANITE, SMOL, load, request, run, run_alone
+from tests.support.tiny import random_prompt
+
+
+@dataclass
+class Case:
+    model: object
+    settings: dict
+    requests: list
+    alone: list
+
+    def engine(self, **settings):
+        return load(self.model, **self.settings | settings)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("tiny_moe", {}),
+        ("tiny_moe", {"weights": "bf16", "kv_cache_dtype": "bf16"}),
+        ("tiny_llama", {"weights": "int8"}),
+        (SMOL, {}),
+        (GRANITE, {}),
+    ],
+    ids=str,
+)
+def case(request):
+    name, settings = request.param
+    model = request.getfixturevalue(name) if name.startswith("tiny") else name
+    requests = make_requests()
+    return Case(model, settings, requests, run_alone(load(model, **settings), requests))
+
+
+def make_requests():
+    lengths = [140, 1, 15, 16, 17, 33, 48, 5, 70, 31, 2, 20, 64, 9, 40, 12]
+    return [
+        request(
+            random_prompt(length, seed=i),
+            max_tokens=20,
+            temperature=0.8 * (i % 2),
+            seed=i,
+            prompt_logprobs=1 if i % 4 == 2 else None,
+        )
+        for i, length in enumerate(lengths)
+    ]
+
+
+def test_among_15_others(case):
+    assert all(len(answer.tokens) == 20 for answer in case.alone)
+    assert run(case.engine(), case.requests) == case.alone
+
+
+def test_chunked_differently_on_other_threads_and_pages(case):
+    assert run(case.engine(max_num_batched_tokens=23, threads=3, block_size=32), case.requests) == case.alone
+
+
+@pytest.mark.parametrize("enable_prefix_caching", [True, False])
+def test_preempted(case, enable_prefix_caching):
+    engine = case.engine(pages=12, enable_prefix_caching=enable_prefix_caching)
+    assert run(engine, case.requests[:8]) == case.alone[:8]
+    assert engine.stats().preemptions > 0
+
+
+def test_from_the_prefix_cache(case):
+    engine = case.engine()
+    first, expected = case.requests[0], case.alone[0]
+    run(engine, [first])
+    second_turn = request([*first.prompt, *expected.tokens[:10]], max_tokens=10)
+    again, continued = run(engine, [first, second_turn])
+    assert (again.cached_tokens, continued.cached_tokens) == (128, 144)
+    assert again == expected
+    assert continued.logprobs == expected.logprobs[10:]
+
+
+def test_with_the_guard_off(case):
+    assert run(case.engine(kv_guard="off"), case.requests[:4]) == case.alone[:4]
+
+
+def test_with_nan_left_in_every_page(case):
+    engine = case.engine(pages=16)
+    engine.backend.pool[:] = 0xFF if case.settings.get("kv_cache_dtype") == "bf16" else 0x7F
+    assert run(engine, case.requests[2:5]) == case.alone[2:5]
