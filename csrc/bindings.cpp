@@ -26,12 +26,11 @@ std::span<const T> as_span(const Array<const T>& array) {
 }
 
 const std::map<std::string, WeightFormat> kWeightFormats = {
-    {"f32", WeightFormat::kF32},
-    {"bf16", WeightFormat::kBf16},
-    {"int8", WeightFormat::kInt8},
-    {"int4", WeightFormat::kInt4},
+    {"f32", WeightFormat::kF32},   {"bf16", WeightFormat::kBf16}, {"fp8", WeightFormat::kFp8},
+    {"int8", WeightFormat::kInt8}, {"int4", WeightFormat::kInt4},
 };
-const std::map<std::string, CacheFormat> kCacheFormats = {{"bf16", CacheFormat::kBf16}, {"fp8", CacheFormat::kFp8}};
+const std::map<std::string, CacheFormat> kCacheFormats = {
+    {"bf16", CacheFormat::kBf16}, {"fp8", CacheFormat::kFp8}, {"int8", CacheFormat::kInt8}};
 
 // A converted array would be a temporary, gone before the replay: hence noconvert wherever a pointer is kept.
 void bind_operands(nb::module_& module) {
@@ -49,8 +48,14 @@ void bind_operands(nb::module_& module) {
           [](Matrix* self, const std::string& format, int rows, int columns, Array<const uint8_t, 3> codes,
              Array<const uint8_t, 3> scales) {
             require(int(codes.shape(1)) == ceil_div(rows, kLanes), "the codes do not match the rows");
-            new (self) Matrix{kWeightFormats.at(format), int(codes.shape(0)), rows, columns,
-                              codes.data(), scales.data(), codes.shape(2), scales.shape(2)};
+            new (self) Matrix{kWeightFormats.at(format),
+                              int(codes.shape(0)),
+                              rows,
+                              columns,
+                              codes.data(),
+                              scales.data(),
+                              codes.shape(2),
+                              scales.shape(2)};
           },
           "format"_a, "rows"_a, "columns"_a, "codes"_a.noconvert(), "scales"_a.noconvert());
 
@@ -60,8 +65,8 @@ void bind_operands(nb::module_& module) {
           [](Slab* self, Array<uint8_t, 2> pool, const std::string& format, size_t offset, int heads, int width,
              bool token_minor, size_t strip_bytes, int page_strips) {
             require(offset + heads * page_strips * strip_bytes <= pool.shape(1), "the slab is outside the page");
-            new (self) Slab{kCacheFormats.at(format), heads, width, token_minor,
-                            pool.data() + offset, pool.shape(1), strip_bytes, page_strips};
+            new (self) Slab{kCacheFormats.at(format), heads,         width,       token_minor,
+                            pool.data() + offset,     pool.shape(1), strip_bytes, page_strips};
           },
           "pool"_a.noconvert(), "format"_a, "offset"_a, "heads"_a, "width"_a, "token_minor"_a, "strip_bytes"_a,
           "page_strips"_a);
@@ -77,7 +82,9 @@ void bind_tape(nb::module_& module) {
       .def(
           "__init__",
           [](Tape* self, const std::string& instruction_set, int threads, int rows, int logit_rows, int pages,
-             int page_size) { new (self) Tape(instruction_set, threads, {rows, logit_rows, pages, page_size}); },
+             int page_size) {
+            new (self) Tape(instruction_set, threads, {rows, logit_rows, pages, page_size});
+          },
           "instruction_set"_a, "threads"_a, "rows"_a, "logit_rows"_a, "pages"_a, "page_size"_a)
       .def("embed", recording(embed))
       .def("scale_add", recording(scale_add), "x"_a, "factor"_a, "addend"_a.none(), "out"_a)

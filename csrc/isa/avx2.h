@@ -74,6 +74,11 @@ inline void store_int8(int8_t* p, Vec v) {
   std::memcpy(p, &bytes, sizeof bytes);
 }
 
+inline Vec load_int8(const int8_t* p) {
+  const auto half = [](const int8_t* q) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(q))); };
+  return {half(p), half(p + 8)};
+}
+
 inline Vec load_bf16(const uint16_t* p) {
   const auto half = [](const uint16_t* q) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(q)), 16));

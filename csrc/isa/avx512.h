@@ -35,6 +35,8 @@ inline void store_int8(int8_t* p, Vec v) {
   std::memcpy(p, &bytes, sizeof bytes);
 }
 
+inline Vec load_int8(const int8_t* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_128(p))); }
+
 inline Vec load_bf16(const uint16_t* p) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(p)), 16));
 }

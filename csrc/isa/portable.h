@@ -26,13 +26,25 @@ inline Vec each_lane(Function function) {
   return result;
 }
 
-inline Vec splat(float x) { return each_lane([&](int) { return x; }); }
-inline Vec load(const float* p) { return each_lane([&](int i) { return p[i]; }); }
+inline Vec splat(float x) {
+  return each_lane([&](int) { return x; });
+}
+inline Vec load(const float* p) {
+  return each_lane([&](int i) { return p[i]; });
+}
 inline void store(float* p, Vec v) { std::memcpy(p, v.lane, sizeof v); }
-inline Vec operator+(Vec a, Vec b) { return each_lane([&](int i) { return a.lane[i] + b.lane[i]; }); }
-inline Vec operator-(Vec a, Vec b) { return each_lane([&](int i) { return a.lane[i] - b.lane[i]; }); }
-inline Vec operator*(Vec a, Vec b) { return each_lane([&](int i) { return a.lane[i] * b.lane[i]; }); }
-inline Vec operator/(Vec a, Vec b) { return each_lane([&](int i) { return a.lane[i] / b.lane[i]; }); }
+inline Vec operator+(Vec a, Vec b) {
+  return each_lane([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+inline Vec operator-(Vec a, Vec b) {
+  return each_lane([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+inline Vec operator*(Vec a, Vec b) {
+  return each_lane([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+inline Vec operator/(Vec a, Vec b) {
+  return each_lane([&](int i) { return a.lane[i] / b.lane[i]; });
+}
 inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
 // Both give b if either is NaN.
@@ -73,6 +85,10 @@ inline Vec power_of_two(Vec n) {
 }
 inline void store_int8(int8_t* p, Vec v) {
   for (int i = 0; i < kLanes; ++i) p[i] = int8_t(__builtin_bit_cast(uint32_t, v.lane[i] + kRounder));
+}
+
+inline Vec load_int8(const int8_t* p) {
+  return each_lane([&](int i) { return float(p[i]); });
 }
 
 inline Vec load_bf16(const uint16_t* p) {
@@ -120,7 +136,9 @@ struct Dot {
     for (int i = 0; i < kLanes; ++i)
       for (int k = 0; k < 4; ++k) sum[i] += weights.code[4 * i + k] * activations[k];
   }
-  Vec finish(int32_t /*bias*/) const { return each_lane([&](int i) { return float(sum[i]); }); }
+  Vec finish(int32_t /*bias*/) const {
+    return each_lane([&](int i) { return float(sum[i]); });
+  }
 };
 
 }  // namespace

@@ -16,7 +16,24 @@ inline void with_codec(CacheFormat format, Function function) {
   switch (format) {
     case CacheFormat::kBf16: return function(Bf16{});
     case CacheFormat::kFp8: return function(E4m3{});
+    case CacheFormat::kInt8: return function(Int8{});
   }
+}
+
+// Whether a strip's elements are followed by a float32 scale for each of its tokens.
+template <class Codec>
+constexpr bool kHasScales = false;
+template <>
+constexpr bool kHasScales<Int8> = true;
+
+inline float int8_scale(const float* x, int count) {
+  Vec peak = splat(0), zeros = splat(0);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec v = load_first(x + i, count - i);
+    peak = max(peak, magnitude(v));
+    zeros = zeros + (v - v);  // NaN unless every value is finite
+  }
+  return lane_max(peak) / 127 + lane_sum(zeros);
 }
 
 // `strip` counts from the request's first token.
@@ -31,11 +48,14 @@ void store_token(const Slab& slab, const uint32_t* pages, int position, const fl
     const int lane = position % kLanes, width = slab.width, stride = slab.token_minor ? kLanes : 1;
     for (int head = 0; head < slab.heads; ++head, x += width) {
       auto* out = reinterpret_cast<Element*>(find_strip(slab, pages, head, position / kLanes));
+      float scale = 1;
+      if constexpr (kHasScales<Codec>)
+        scale = reinterpret_cast<float*>(out + kLanes * width)[lane] = int8_scale(x, width);
       out += slab.token_minor ? lane : lane * width;
       for (int first = 0; first < width; first += 64) {  // encoded apart from the scatter, so that it vectorizes
         const int count = lesser(64, width - first);
         Element codes[64];
-        for (int i = 0; i < count; ++i) codes[i] = Codec::encode(x[first + i]);
+        for (int i = 0; i < count; ++i) codes[i] = Codec::encode(scale == 0 ? 0 : x[first + i] / scale);
         for (int i = 0; i < count; ++i) out[(first + i) * stride] = codes[i];
       }
     }
@@ -190,11 +210,17 @@ class Attention {
     Strips keys = strips(task_.keys, start), values = strips(task_.values, start);
     keys.prefetch_while_reading(values);
     values.prefetch_while_reading(strips(task_.keys, start + kSpan));
+    const Strips stored_keys = keys, stored_values = values;  // widening repoints the others
 
     each_block(keys, key_width_, used, first, [&]<class Source, int Queries>(int q) {
-      score<Source, Queries>(queries_ + q * key_width_, key_width_, keys, visible(q + Queries - 1), scores_ + q * kSpan);
+      score<Source, Queries>(queries_ + q * key_width_, key_width_, keys, visible(q + Queries - 1),
+                             scores_ + q * kSpan);
     });
-    for (int q = first; q < count_; ++q) parts_[q] = exponentiate(scores_ + q * kSpan, visible(q));
+    for (int q = first; q < count_; ++q) {
+      apply_scales(stored_keys, key_width_, visible(q), scores_ + q * kSpan);
+      parts_[q] = exponentiate(scores_ + q * kSpan, visible(q));
+      apply_scales(stored_values, value_width_, visible(q), scores_ + q * kSpan);
+    }
     __builtin_memset(mixed_, 0, sizeof(float) * count_ * padded_);
     each_block(values, value_width_, used, first, [&]<class Source, int Queries>(int q) {
       const int shared = visible(q);
@@ -206,6 +232,14 @@ class Attention {
     });
     for (int q = first; q < count_; ++q)
       merge(wholes_[q], totals_ + q * padded_, parts_[q], mixed_ + q * padded_, padded_);
+  }
+
+  // A token's scale multiplies its one score or share, instead of all its elements.
+  static void apply_scales(const Strips& strips, int width, int tokens, float* scores) {
+    if constexpr (kHasScales<Codec>) {
+      for (int s = 0; s * kLanes < tokens; ++s, scores += kLanes)
+        store(scores, load(scores) * load(reinterpret_cast<const float*>(strips.at[s] + kLanes * width)));
+    }
   }
 
   // Calls function<Source, Queries>(q) for blocks of queries, on widened strips if enough blocks will read them.

@@ -42,5 +42,17 @@ struct E4m3 {
   }
 };
 
+// Whole steps of a scale that is kept elsewhere.
+struct Int8 {
+  using Element = int8_t;
+  static constexpr float kFactor = 1;
+  static Vec load(const Element* p) { return load_int8(p); }
+
+  static Element encode(float steps) {
+    const float clamped = steps > 127 ? 127 : steps > -127 ? steps : -127;  // NaN ends at -127; its scale is NaN too
+    return Element(__builtin_bit_cast(uint32_t, clamped + 0x1.8p23f));      // the sum rounds to even in its low bits
+  }
+};
+
 }  // namespace
 }  // namespace packhorse

@@ -17,7 +17,7 @@ static constexpr int round_up(int amount, int unit) { return ceil_div(amount, un
 
 // ---- Matrix products. The weights' bytes are described in formats/weights.py.
 
-enum class WeightFormat { kF32, kBf16, kInt8, kInt4 };
+enum class WeightFormat { kF32, kBf16, kFp8, kInt8, kInt4 };
 
 // Integer weights are stored unsigned, this much too high. Zero for the formats that take float activations.
 static constexpr int code_offset(WeightFormat format) {
@@ -62,7 +62,7 @@ struct MatmulTask {
 
 // ---- The cache. A page's bytes are described in formats/pages.py.
 
-enum class CacheFormat { kBf16, kFp8 };
+enum class CacheFormat { kBf16, kFp8, kInt8 };
 
 struct Slab {
   CacheFormat format;

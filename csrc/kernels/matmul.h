@@ -27,7 +27,7 @@ struct PlainWeights {
 
   template <int Rows>
   [[gnu::always_inline]] static void multiply(const Tile* tiles, const Row* rows, int columns,
-                                              Panel<Rows, kTiles>& panel) {
+                                              Panel<Rows, kTiles>& panel, int first_column = 0) {
     const float* inputs[Rows];
     const Element* codes[kTiles];
     ptrdiff_t ahead[kTiles];
@@ -36,13 +36,40 @@ struct PlainWeights {
       codes[t] = reinterpret_cast<const Element*>(tiles[t].codes);
       ahead[t] = kPrefetchBytes;
     });
-    panel.template accumulate<Codec>(inputs, codes, ahead, kLanes, 0, columns);
+    panel.template accumulate<Codec>(inputs, codes, ahead, kLanes, first_column, columns);
   }
 
   static float value(Tile tile, int lane, int column) {
     float lanes[kLanes];
     store(lanes, Codec::load(reinterpret_cast<const Element*>(tile.codes) + column * kLanes));
     return lanes[lane];
+  }
+};
+
+// Codes: [column][row] e4m3. Scales: [block of 128 columns][row] float32. No CPU multiplies FP8, so each code is
+// widened to float32 as it is read.
+struct BlockFp8Weights {
+  static constexpr int kRows = kFloatRows, kBlock = 128;
+
+  template <int Rows>
+  [[gnu::always_inline]] static void multiply(const Tile* tiles, const Row* rows, int columns,
+                                              Panel<Rows, kTiles>& panel) {
+    for (int first = 0; first < columns; first += kBlock) {
+      Panel<Rows, kTiles> block;
+      block.clear();
+      PlainWeights<E4m3>::multiply(tiles, rows, lesser(first + kBlock, columns), block, first);
+      Vec scales[kTiles];
+      unrolled<kTiles>([&](int t) { scales[t] = load(block_scales(tiles[t], first)) * splat(E4m3::kFactor); });
+      panel.each([&](int r, int t, Vec& total) { total = mul_add(block.sum[r][t], scales[t], total); });
+    }
+  }
+
+  static float value(Tile tile, int lane, int column) {
+    return PlainWeights<E4m3>::value(tile, lane, column) * E4m3::kFactor * block_scales(tile, column)[lane];
+  }
+
+  static const float* block_scales(Tile tile, int column) {
+    return reinterpret_cast<const float*>(tile.scales) + column / kBlock * kLanes;
   }
 };
 
@@ -104,6 +131,7 @@ inline void with_weights(WeightFormat format, Function function) {
   switch (format) {
     case WeightFormat::kF32: return function(PlainWeights<F32>{});
     case WeightFormat::kBf16: return function(PlainWeights<Bf16>{});
+    case WeightFormat::kFp8: return function(BlockFp8Weights{});
     case WeightFormat::kInt8: return function(IntegerWeights<8>{});
     case WeightFormat::kInt4: return function(IntegerWeights<4>{});
   }

@@ -19,7 +19,8 @@ Op linear(Tensor x, Matrix matrix, std::optional<Matrix> up, Tensor out) {
     step.pool.run(blocks * ranges.count(), [&](int task, int) {
       const int first = task / ranges.count() * kRowBlock, range = task % ranges.count();
       step.kernels.matmul({&matrix, up ? &*up : nullptr, up ? Epilogue::kGate : Epilogue::kStore, 0,
-                           ranges.first(range), ranges.length(range), rows + first, std::min(kRowBlock, count - first)});
+                           ranges.first(range), ranges.length(range), rows + first,
+                           std::min(kRowBlock, count - first)});
     });
   };
 }

@@ -12,6 +12,7 @@ Bytes = NDArray[np.uint8]
 F32: np.dtype[Any] = np.dtype(np.float32)
 BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 E4M3: np.dtype[Any] = np.dtype(ml_dtypes.float8_e4m3fn)
+INT8: np.dtype[Any] = np.dtype(np.int8)
 E4M3_MAX = 448.0
 
 

@@ -3,6 +3,7 @@
 A page holds everything that the model caches for its tokens, in all layers, so the pool, the prefix index and the
 guard never look inside one. It is [slab][head][strip], where a strip is 16 tokens: [token][width] elements, or
 [width][token] in a slab of keys, so that a vector lane follows a token and scores need no horizontal sum.
+In int8, 16 float32 scales follow the elements, one for each token.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packhorse.formats.numbers import BF16, E4M3, Bytes, Floats, to_e4m3
+from packhorse.formats.numbers import BF16, E4M3, INT8, Bytes, Floats, divide_or_zero, to_e4m3
 
 STRIP_TOKENS = 16
+_SCALE_BYTES = 4
 
-CACHE_FORMATS: dict[str, np.dtype[Any]] = {"fp8": E4M3, "bf16": BF16}
+CACHE_FORMATS: dict[str, np.dtype[Any]] = {"fp8": E4M3, "bf16": BF16, "int8": INT8}
 
 Indices = NDArray[np.integer[Any]]
 
@@ -46,26 +48,56 @@ class PageLayout:
             self.page_bytes += self._slab_bytes(slab)
 
     def strip_bytes(self, slab: Slab) -> int:
-        return STRIP_TOKENS * slab.width * self._dtype.itemsize
+        return STRIP_TOKENS * (slab.width * self._dtype.itemsize + (_SCALE_BYTES if self._dtype == INT8 else 0))
 
     def write(self, pool: Bytes, slab: Slab, pages: Indices, slots: Indices, values: Floats) -> None:
         """Store [tokens, heads, width] in a pool of [pages, page_bytes]."""
-        strips, lanes = np.divmod(slots, STRIP_TOKENS)
-        codes = to_e4m3(values) if self._dtype == E4M3 else values.astype(self._dtype)
-        self._codes(pool, slab)[pages, :, strips, lanes] = codes
+        where = _index(pages, slots)
+        codes, scales = self._views(pool, slab)
+        if self._dtype == INT8:
+            peaks = np.abs(values).max(axis=-1, keepdims=True)
+            scales[where] = sizes = np.where(np.isfinite(peaks), peaks / np.float32(127), np.float32("nan"))
+            codes[where] = np.clip(np.rint(divide_or_zero(values, sizes)), -127, 127)
+        else:
+            codes[where] = to_e4m3(values) if self._dtype == E4M3 else values
 
     def read(self, pool: Bytes, slab: Slab, pages: Indices, slots: Indices) -> Floats:
-        strips, lanes = np.divmod(slots, STRIP_TOKENS)
-        return self._codes(pool, slab)[pages, :, strips, lanes].astype(np.float32)
+        where = _index(pages, slots)
+        codes, scales = self._views(pool, slab)
+        values: Floats = codes[where].astype(np.float32)
+        return values * scales[where] if self._dtype == INT8 else values
+
+    def export(self, pool: Bytes, pages: Sequence[int], tokens: int, target: "PageLayout") -> bytes:
+        """The first `tokens` slots of these pages, as pages of another format.
+
+        The other slots are zeros, since in the pool they may still hold an earlier request's bytes.
+        """
+        out = np.zeros((len(pages), target.page_bytes), np.uint8)
+        indices, slots = np.divmod(np.arange(tokens), self.page_size)
+        sources = np.asarray(pages)[indices]
+        for slab in self.slabs:
+            if target.format == self.format:  # quantizing twice could move a scale
+                for source, copy in zip(self._views(pool, slab), self._views(out, slab), strict=True):
+                    copy[_index(indices, slots)] = source[_index(sources, slots)]
+            else:
+                target.write(out, slab, indices, slots, self.read(pool, slab, sources, slots))
+        return out.tobytes()
 
     def _slab_bytes(self, slab: Slab) -> int:
         return slab.heads * self.page_size // STRIP_TOKENS * self.strip_bytes(slab)
 
-    def _codes(self, pool: Bytes, slab: Slab) -> NDArray[Any]:
-        """A view of [page, head, strip, token, width]."""
-        start = self.offsets[slab]
-        strips = pool[:, start : start + self._slab_bytes(slab)].view(self._dtype)
+    def _views(self, pool: Bytes, slab: Slab) -> tuple[NDArray[Any], Floats]:
+        """Codes as [page, head, strip, token, width], and scales likewise with a width of 1, or of 0 if none exist."""
         outer = (len(pool), slab.heads, self.page_size // STRIP_TOKENS)
+        start, code_bytes = self.offsets[slab], STRIP_TOKENS * slab.width * self._dtype.itemsize
+        strips = pool[:, start : start + self._slab_bytes(slab)].reshape(*outer, self.strip_bytes(slab))
+        codes, scales = strips[..., :code_bytes].view(self._dtype), strips[..., code_bytes:].view(np.float32)
+        scales = scales.reshape(*outer, STRIP_TOKENS, scales.shape[-1] // STRIP_TOKENS)
         if slab.token_minor:
-            return strips.reshape(*outer, slab.width, STRIP_TOKENS).swapaxes(-1, -2)
-        return strips.reshape(*outer, STRIP_TOKENS, slab.width)
+            return codes.reshape(*outer, slab.width, STRIP_TOKENS).swapaxes(-1, -2), scales
+        return codes.reshape(*outer, STRIP_TOKENS, slab.width), scales
+
+
+def _index(pages: Indices, slots: Indices) -> tuple[Indices, slice, Indices, Indices]:
+    """Picks [token, head, width] from a view."""
+    return pages, slice(None), slots // STRIP_TOKENS, slots % STRIP_TOKENS

@@ -14,6 +14,8 @@ class Role(Enum):
     EXPERT = "expert"
     """Routed experts and, in a dense model, the MLPs: most of the bytes, and the least sensitive."""
     GENERAL = "general"
+    VOCABULARY = "vocabulary"
+    """The embedding table and the head."""
     ROUTER = "router"
 
 

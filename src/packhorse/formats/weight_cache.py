@@ -29,9 +29,10 @@ from packhorse.formats.weights import LAYOUT_VERSION, TILE_ROWS, WEIGHT_FORMATS,
 logger = logging.getLogger(__name__)
 
 PRECISIONS: dict[str, dict[Role, str]] = {
-    "int4": {Role.EXPERT: "int4", Role.GENERAL: "int8"},
-    "int8": {Role.EXPERT: "int8", Role.GENERAL: "int8"},
-    "bf16": {Role.EXPERT: "bf16", Role.GENERAL: "bf16"},
+    "int4": {Role.EXPERT: "int4", Role.GENERAL: "int8", Role.VOCABULARY: "int8"},
+    "int8": {Role.EXPERT: "int8", Role.GENERAL: "int8", Role.VOCABULARY: "int8"},
+    "fp8": {Role.EXPERT: "fp8", Role.GENERAL: "fp8", Role.VOCABULARY: "bf16"},  # as in published FP8 checkpoints
+    "bf16": {Role.EXPERT: "bf16", Role.GENERAL: "bf16", Role.VOCABULARY: "bf16"},
 }
 
 _ALIGNMENT = 64
@@ -161,7 +162,7 @@ def _write_atomically(path: Path, checkpoint: Checkpoint, placements: Sequence[_
 
 def _blocks(placement: _Placement) -> Iterator[tuple[_Placement, int, range]]:
     spec = placement.spec
-    height = round_up(ceil_div(_BLOCK_VALUES, spec.columns), TILE_ROWS)
+    height = round_up(ceil_div(_BLOCK_VALUES, spec.columns), placement.format.block_rows)
     for expert in range(len(spec.experts)):
         for start in range(0, spec.rows, height):
             yield placement, expert, range(start, min(start + height, spec.rows))

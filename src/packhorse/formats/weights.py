@@ -11,7 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packhorse.formats.numbers import BF16, F32, Bytes, Floats, ceil_div, round_up
+from packhorse.formats.numbers import (
+    BF16,
+    E4M3,
+    E4M3_MAX,
+    F32,
+    Bytes,
+    Floats,
+    ceil_div,
+    divide_or_zero,
+    round_up,
+    to_e4m3,
+)
 from packhorse.formats.scale_search import quantize_groups
 
 LAYOUT_VERSION = 1
@@ -26,6 +37,8 @@ class WeightFormat(ABC):
     """Columns that share a scale."""
     code_bits: int
     scale_bytes: int
+    block_rows = TILE_ROWS
+    """A matrix may be packed in parts that each start at a multiple of this."""
 
     def tile_bytes(self, columns: int) -> tuple[int, int]:
         """The size of one tile's codes and of its scales."""
@@ -97,12 +110,38 @@ class _Integer(WeightFormat):
         return (steps.astype(np.float32) - np.float32(self._offset)) * sizes
 
 
+class _BlockFp8(WeightFormat):
+    """value = code * scale, with one scale for each block of 128 x 128, as DeepSeek and GLM publish theirs.
+
+    Codes: [column][row] e4m3. Scales: [group][row] float32. A block's scale is repeated for each of its rows, so the
+    kernel need not know where blocks start.
+    """
+
+    name = "fp8"
+    group = block_rows = 128
+    code_bits = 8
+    scale_bytes = 4
+
+    def _encode(self, tiles: Floats) -> tuple[NDArray[Any], NDArray[Any]]:
+        groups = tiles.reshape(len(tiles) * TILE_ROWS, -1, self.group)
+        peaks = np.abs(groups).max(axis=-1)
+        finite = np.isfinite(peaks)  # a NaN spoils its own row, not its block
+        block_peaks = np.maximum.reduceat(np.where(finite, peaks, 0), np.arange(0, len(peaks), self.block_rows))
+        scales = np.where(finite, block_peaks.repeat(self.block_rows, axis=0)[: len(peaks)], peaks) / E4M3_MAX
+        codes = to_e4m3(divide_or_zero(groups, scales[..., None]))
+        return codes.reshape(tiles.shape).swapaxes(1, 2), scales.reshape(len(tiles), TILE_ROWS, -1).swapaxes(1, 2)
+
+    def _decode(self, codes: Bytes, scales: Bytes) -> Floats:
+        steps = codes.view(E4M3).reshape(len(codes), -1, self.group, TILE_ROWS).astype(np.float32)
+        return (steps * scales.view(np.float32).reshape(len(codes), -1, 1, TILE_ROWS)).transpose(0, 3, 1, 2)
+
+
 def _tile_bytes(array: NDArray[Any]) -> Bytes:
     return np.ascontiguousarray(array).view(np.uint8).reshape(len(array), array[0].nbytes)
 
 
 WEIGHT_FORMATS: dict[str, WeightFormat] = {
-    each.name: each for each in (_Plain("f32", F32), _Plain("bf16", BF16), _Integer(8), _Integer(4))
+    each.name: each for each in (_Plain("f32", F32), _Plain("bf16", BF16), _BlockFp8(), _Integer(8), _Integer(4))
 }
 
 
