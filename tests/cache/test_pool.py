@@ -15,8 +15,8 @@ def cache(pool, tokens, salt=None):
     holding = Holding(pool, PAGE, salt, guarded=False, shares=True)
     if not holding.admit(tokens, holding.find_prefix(tokens, len(tokens) - 1)):
         return None
-    holding.hit, holding.cached = holding.cached, len(tokens)
-    holding.publish(tokens)
+    holding.hit = holding.cached
+    holding.commit(tokens, len(tokens) - holding.hit, len(tokens))
     return holding
 
 

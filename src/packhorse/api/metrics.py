@@ -21,12 +21,17 @@ _ENGINE_STATS = [
     ("prefix_cache_queries", CounterMetricFamily, "prefix_cache_queries", "Tokens sought in the prefix cache."),
     ("prefix_cache_hits", CounterMetricFamily, "prefix_cache_hits", "Tokens found in the prefix cache."),
     ("corrupted_requests", CounterMetricFamily, "corrupted_requests", "Requests ended by logits that were not finite."),
+    ("kv_transfer_bytes", CounterMetricFamily, "transferred_bytes", "Bytes of pages stored by decode workers."),
+    ("kv_leases_expired", CounterMetricFamily, "expired_leases", "Hand-offs that fell silent for a whole lease."),
+    ("kv_transfer_retries", CounterMetricFamily, "handoff_retries", "Hand-offs that were begun again."),
+    ("worker_restarts", CounterMetricFamily, "worker_restarts", "Workers that died while serving."),
 ]
 
 # The histogram, the field of PromptReport that it observes, and its help.
 _PROMPT_STAGES = [
     ("request_queue_time_seconds", "queue_seconds", "Time in the queue."),
     ("request_prefill_time_seconds", "prefill_seconds", "Time spent reading the prompt."),
+    ("request_transfer_time_seconds", "transfer_seconds", "From the end of prefill until decode has the pages."),
 ]
 
 # vLLM's label, and the setting that it shows.
@@ -104,7 +109,8 @@ class RequestMeter:
         self._metrics.prompt_tokens_by_source["local_cache_hit"].inc(report.cached_tokens)
         self._metrics.prompt_tokens_by_source["local_compute"].inc(self._prompt_tokens - report.cached_tokens)
         for field, histogram in self._metrics.prompt_stages.items():
-            histogram.observe(getattr(report, field))
+            if (seconds := getattr(report, field)) is not None:
+                histogram.observe(seconds)
 
 
 class _EngineCollector(Collector):
@@ -122,7 +128,7 @@ class _EngineCollector(Collector):
             yield family
 
         violations = CounterMetricFamily(
-            _PREFIX + "kv_guard_violations", "Reads that the cache guard stopped.", labels=["model_name", "kind"]
+            _PREFIX + "kv_guard_violations", "Reads and writes that the guard stopped.", labels=["model_name", "kind"]
         )
         for violation, count in stats.guard_violations.items():
             violations.add_metric([self._model_name, violation], count)

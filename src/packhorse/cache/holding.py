@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-from packhorse.cache.guard import Claim
+from packhorse.cache.claims import Claim
 from packhorse.cache.pool import PagePool
 from packhorse.cache.prefix import PrefixKeys
 from packhorse.formats.numbers import ceil_div
@@ -19,7 +19,6 @@ class Holding:
         self.pages = array("I")
         self.cached = 0
         """How many tokens, from the first, are in the pages."""
-        self._published = 0
 
     def find_prefix(self, tokens: Sequence[int], limit: int) -> list[int]:
         """Pages in the index that hold the start of `tokens`, up to `limit` of them. Nothing is taken yet."""
@@ -43,8 +42,11 @@ class Holding:
         if ceil_div(len(tokens), self._page_size) - len(prefix) + revived > self._pool.available:
             return False
         for page in prefix:
+            if self._pool.seals and not self._pool.seals.verify(page):
+                self._pool.forget(page)  # so the next attempt computes it afresh
+                return False
+        for page in prefix:
             self._add_page(page, self._pool.share(self, page))
-        self._published = len(prefix)
         self.cached = len(prefix) * self._page_size
         if self.claim:
             self.claim.add_tokens(tokens[: self.cached])
@@ -58,11 +60,14 @@ class Holding:
             self._add_page(*self._pool.allocate(self))
         return True
 
-    def publish(self, tokens: Sequence[int]) -> None:
-        """Offer the full pages to later requests. The guard must have passed them."""
-        while (key := self.key(tokens, self._published, self.cached)) is not None:
-            self._pool.index.add(key, self.pages[self._published])
-            self._published += 1
+    def commit(self, tokens: Sequence[int], count: int, shareable: int) -> None:
+        """Count more tokens as cached, and offer the pages that they fill, up to `shareable`, to later requests."""
+        for index in range(self.cached // self._page_size, (self.cached + count) // self._page_size):
+            if self._pool.seals:
+                self._pool.seals.seal(self.pages[index])
+            if key := self.key(tokens, index, shareable):
+                self._pool.index.add(key, self.pages[index])
+        self.cached += count
 
     def disown(self) -> None:
         """Take all of these pages out of the index, as their content is in doubt."""
@@ -71,7 +76,7 @@ class Holding:
 
     def release(self) -> None:
         self._pool.release(self)
-        self.pages, self.cached, self._published = array("I"), 0, 0
+        self.pages, self.cached = array("I"), 0
         if self.claim:
             self.claim = Claim(self._salt, self._page_size)
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from packhorse.cache.ledger import Ledger
 from packhorse.cache.prefix import PrefixIndex
+from packhorse.cache.seals import Seals
 
 
 class PagePool:
@@ -14,8 +15,8 @@ class PagePool:
     exactly its own pages, and none that has since gone to someone else.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, ledger: Ledger, seals: Seals | None = None) -> None:
+        self.ledger, self.seals = ledger, seals
         self.index = PrefixIndex()
         self._free = list(reversed(range(len(ledger))))  # a stack, so that memory is touched only as far as needed
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -61,8 +62,12 @@ class PagePool:
                 self.free(page)
         self._grants.pop(owner, None)
 
+    def grants_of(self, owner: Hashable) -> list[tuple[int, int]]:
+        """Pages with the tags that they had when given, in the order given."""
+        return self._grants.get(owner, [])
+
     def pages_of(self, owner: Hashable) -> list[int]:
-        return [page for page, tag in self._grants.get(owner, ()) if self.ledger.tag(page) == tag]
+        return [page for page, tag in self.grants_of(owner) if self.ledger.tag(page) == tag]
 
     def forget(self, page: int) -> None:
         """Take a page out of the prefix index. Those who hold it keep it."""

@@ -21,18 +21,18 @@ def _size(text: str) -> int:
 def serve(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")],
     weights: Annotated[
-        Literal["auto", "int4", "int8", "bf16"],
+        Literal["auto", "int4", "int8", "fp8", "bf16"],
         Option(help="int4, which auto picks, is INT4 experts or MLPs and INT8 elsewhere."),
     ] = "auto",
     kv_cache_dtype: Annotated[
-        Literal["fp8", "bf16", "fp8_e4m3", "bfloat16"],
-        Option(metavar="fp8|bf16", help="fp8 holds twice the tokens."),
+        Literal["fp8", "bf16", "int8", "fp8_e4m3", "bfloat16"],
+        Option(metavar="fp8|bf16|int8", help="fp8 holds twice the tokens."),
     ] = "fp8",
     kv_cache_memory_bytes: Annotated[
         int | None,
         Option(parser=_size, metavar="SIZE", help="Such as 512MiB.", show_default="4GiB, or half the spare memory"),
     ] = None,
-    kv_guard: Annotated[Literal["tags", "off"], Option(help="Check every cache page before it is read.")] = "tags",
+    kv_guard: Annotated[Literal["tags", "full", "off"], Option(help="Check every cache page before it is read.")] = "tags",
     backend: Annotated[Literal["auto", "cpu", "reference"], Option(help="reference is NumPy, and slow.")] = "auto",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Sequence
 
 from packhorse.engine.request import Output, Request, check_request
 from packhorse.engine.service import ServiceInfo
+from packhorse.engine.settings import Settings
 from packhorse.errors import InvalidRequestError, UnavailableError
 
 
 class Admission:
     """Apart from `check`, the caller must keep other threads out."""
 
-    def __init__(self, info: ServiceInfo, max_requests: int, max_queued_tokens: int) -> None:
-        self._info, self._max_requests, self._max_queued_tokens = info, max_requests, max_queued_tokens
+    def __init__(self, info: ServiceInfo, settings: Settings) -> None:
+        self._info = info
+        self._max_requests = settings.max_num_seqs + settings.max_num_queued_reqs
+        self._max_queued_tokens = settings.max_num_queued_tokens
         self._queued_tokens: dict[str, int] = {}  # a prompt counts until its request's first output
         self._total_queued = 0
 

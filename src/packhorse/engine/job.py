@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from packhorse.cache.holding import Holding
-from packhorse.engine.request import Logprobs, Request
+from packhorse.engine.request import FinishReason, Logprobs, Output, PromptReport, Request
+from packhorse.engine.sampler import Sampler, log_probabilities
+from packhorse.formats.numbers import Floats
 
 
 @dataclass(slots=True, eq=False)
@@ -14,9 +16,14 @@ class Job:
     holding: Holding
     tokens: list[int]
     """The prompt, then what has been generated."""
+    arrived: float
+    started: float | None = None
     prefix_hit: int | None = None
     """Tokens found in the prefix cache at first admission."""
+    lease: int | None = None
+    """Set while its pages wait for another worker to store the prompt. Each admission gets a new number."""
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    sampler: Sampler | None = None
 
     @property
     def pending(self) -> int:
@@ -35,3 +42,26 @@ class Job:
     def reusable(self) -> int:
         """How many tokens may come from the prefix cache: none whose logits are still needed."""
         return len(self.prompt_logprobs) if self.scoring else len(self.tokens) - 1
+
+    def score(self, start: int, logits: Floats) -> None:
+        top = self.request.params.prompt_logprobs or 0
+        following = self.tokens[start + 1 : start + 1 + len(logits)]
+        # Not an append, as a job that was preempted goes over some positions again.
+        self.prompt_logprobs[start : start + len(following)] = [
+            log_probabilities(row, token, top) for row, token in zip(logits, following, strict=False)
+        ]
+
+    def next_token(self, logits: Floats, report: PromptReport | None) -> Output:
+        params = self.request.params
+        if params.max_tokens == 0:
+            return Output(self.request.id, prompt=report, finish_reason="length")
+        self.sampler = self.sampler or Sampler(self.request)
+        token = self.sampler.draw(logits)
+        self.tokens.append(token)
+        finish_reason: FinishReason | None = None
+        if token in params.stop_token_ids:
+            finish_reason = "stop"
+        elif self.generated == params.max_tokens:
+            finish_reason = "length"
+        logprobs = None if params.logprobs is None else log_probabilities(logits, token, params.logprobs)
+        return Output(self.request.id, token, logprobs, report, finish_reason)

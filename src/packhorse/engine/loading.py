@@ -2,20 +2,23 @@
 
 import logging
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
+
+from xxhash import xxh3_64_intdigest
 
 from packhorse.backends.backend import Backend, Program
 from packhorse.backends.cpu import CpuBackend, instruction_sets
 from packhorse.backends.reference import ReferenceBackend
 from packhorse.cache.ledger import Ledger
 from packhorse.cache.pool import PagePool
+from packhorse.cache.seals import Seals
 from packhorse.engine.admission import Admission
 from packhorse.engine.engine import Engine
 from packhorse.engine.local import LocalService
 from packhorse.engine.machine import usable_cores, usable_memory
 from packhorse.engine.scheduler import Policy, Scheduler
 from packhorse.engine.service import ServiceInfo
-from packhorse.engine.settings import Settings, size_pool
+from packhorse.engine.settings import PoolSize, Settings, fit_context, size_pool
 from packhorse.errors import SettingsError
 from packhorse.formats.pages import PageLayout
 from packhorse.formats.sizes import format_size
@@ -28,61 +31,77 @@ logger = logging.getLogger(__name__)
 _MIN_LOGIT_ROWS = 64  # so that scoring a prompt is not slow when few requests may run
 
 
-def load_service(settings: Settings, source: ModelSource) -> LocalService:
-    engine, info = load_engine(settings, source)
-    max_requests = settings.max_num_seqs + settings.max_num_queued_reqs
-    return LocalService(engine, info, Admission(info, max_requests, settings.max_num_queued_tokens))
+class Blueprint:
+    """All that is known of an engine, and can be refused, before the slow part: converting its weights."""
+
+    def __init__(self, settings: Settings, source: ModelSource) -> None:
+        self.instruction_set = None if settings.backend == "reference" else _choose_instruction_set()
+        self.settings = replace(
+            settings,
+            weights="int4" if settings.weights == "auto" else settings.weights,
+            backend="cpu" if self.instruction_set else "reference",
+            max_num_seqs=min(settings.max_num_seqs, settings.max_num_batched_tokens),
+        )
+        self.threads = settings.threads or usable_cores()
+        self.model = define_model(source.folder)
+        self.checkpoint = source.checkpoint()
+        self.weights = WeightCache(self.checkpoint, self.model.manifest, self.settings.weights)
+        self.layout = PageLayout(self.model.slabs, settings.kv_cache_dtype, settings.block_size)
+
+    def describe(self, pool: PoolSize, max_model_len: int) -> ServiceInfo:
+        resolved = asdict(self.settings) | {
+            "weights_bytes": self.weights.size,
+            "instruction_set": self.instruction_set,
+            "threads": self.threads,
+            "max_model_len": max_model_len,
+            "kv_cache_memory_bytes": pool.nbytes,
+        }
+        return ServiceInfo(self.model.vocab_size, max_model_len, pool.tokens, resolved)
+
+    def build(self, pool: PoolSize, *, prefills: bool = True) -> Engine:
+        settings, rows = self.settings, self.settings.max_num_batched_tokens
+        policy = Policy(
+            page_size=settings.block_size,
+            max_running=settings.max_num_seqs,
+            max_rows=rows,
+            max_logit_rows=min(max(settings.max_num_seqs, _MIN_LOGIT_ROWS), rows),
+            prefix_caching=settings.enable_prefix_caching,
+            guarded=settings.kv_guard != "off",
+            prefills=prefills,
+        )
+        weights = self.weights.load(self.threads)
+        try:
+            ledger = Ledger(pool.pages)
+            backend = self._backend(Program(self.model.forward, weights, self.layout, ledger, rows, policy.max_logit_rows))
+        except (MemoryError, OSError) as error:
+            raise SettingsError(
+                f"Cannot reserve {format_size(pool.nbytes)} for the cache and buffers for {rows} tokens. "
+                f"Lower {pool.flag} or --max-num-batched-tokens."
+            ) from error
+        logger.info(
+            "Weights: %s in %s. Cache: %d tokens in %s of %s, guard %s. Kernels: %s. Threads: %d",
+            *(format_size(weights.nbytes), settings.weights, pool.tokens, format_size(pool.nbytes)),
+            *(self.layout.format, settings.kv_guard, self.instruction_set or "reference", self.threads),
+        )
+        seals = Seals(ledger, lambda page: xxh3_64_intdigest(backend.pool[page])) if settings.kv_guard == "full" else None
+        return Engine(backend, Scheduler(PagePool(ledger, seals), policy))
+
+    def _backend(self, program: Program) -> Backend:
+        if self.instruction_set is None:
+            return ReferenceBackend(program)
+        return CpuBackend(program, self.threads, self.instruction_set)
 
 
 def load_engine(settings: Settings, source: ModelSource) -> tuple[Engine, ServiceInfo]:
-    """All that can be refused is refused before the slow part, which is converting the weights."""
-    precision = "int4" if settings.weights == "auto" else settings.weights
-    instruction_set = None if settings.backend == "reference" else _choose_instruction_set()
-    threads = settings.threads or usable_cores()
-    model = define_model(source.folder)
-    stored = WeightCache(source.checkpoint(), model.manifest, precision)
-    layout = PageLayout(model.slabs, settings.kv_cache_dtype, settings.block_size)
-    size = size_pool(settings, layout, model.max_positions, usable_memory() - stored.size)
-    weights = stored.load(threads)
+    blueprint = Blueprint(settings, source)
+    pool = size_pool(settings.kv_cache_memory_bytes, blueprint.layout, usable_memory() - blueprint.weights.size)
+    max_model_len = fit_context(settings.max_model_len, blueprint.model.max_positions, pool)
+    return blueprint.build(pool), blueprint.describe(pool, max_model_len)
 
-    rows = settings.max_num_batched_tokens
-    policy = Policy(
-        page_size=layout.page_size,
-        max_running=min(settings.max_num_seqs, rows),
-        max_rows=rows,
-        max_logit_rows=min(max(settings.max_num_seqs, _MIN_LOGIT_ROWS), rows),
-        prefix_caching=settings.enable_prefix_caching,
-        guarded=settings.kv_guard != "off",
-    )
-    pool_bytes, pool_tokens = size.pages * layout.page_bytes, size.pages * layout.page_size
-    try:
-        program = Program(model.forward, weights, layout, Ledger(size.pages), policy.max_rows, policy.max_logit_rows)
-        backend: Backend = (
-            CpuBackend(program, threads, instruction_set) if instruction_set else ReferenceBackend(program)
-        )
-    except (MemoryError, OSError) as error:
-        raise SettingsError(
-            f"Cannot reserve {format_size(pool_bytes)} for the cache and buffers for {rows} tokens. "
-            "Lower --kv-cache-memory-bytes or --max-num-batched-tokens."
-        ) from error
 
-    resolved = asdict(settings) | {
-        "weights": precision,
-        "weights_bytes": weights.nbytes,
-        "backend": "cpu" if instruction_set else "reference",
-        "instruction_set": instruction_set,
-        "threads": threads,
-        "max_model_len": size.max_model_len,
-        "max_num_seqs": policy.max_running,
-        "kv_cache_memory_bytes": pool_bytes,
-    }
-    logger.info(
-        "Weights: %s in %s. Cache: %d tokens in %s of %s, guard %s. Kernels: %s, %d threads",
-        *(format_size(weights.nbytes), precision, pool_tokens, format_size(pool_bytes), layout.format),
-        *(settings.kv_guard, instruction_set or "reference", threads),
-    )
-    engine = Engine(backend, Scheduler(PagePool(program.ledger), policy))
-    return engine, ServiceInfo(model.vocab_size, size.max_model_len, pool_tokens, resolved)
+def load_service(settings: Settings, source: ModelSource) -> LocalService:
+    engine, info = load_engine(settings, source)
+    return LocalService(engine, info, Admission(info, settings))
 
 
 def _choose_instruction_set() -> str:

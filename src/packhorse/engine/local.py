@@ -24,7 +24,7 @@ class LocalService:
         self._thread: threading.Thread | None = None
         self._changed = threading.Condition()  # guards the three below
         self._admission = admission
-        self._commands: list[Callable[[], None]] = []
+        self._commands: list[Callable[[], object]] = []
         self._serving = False
 
     def start(self, deliver: Deliver) -> None:
@@ -66,7 +66,7 @@ class LocalService:
     def workers(self) -> Sequence[Worker]:
         return [Worker("both", os.getpid())]
 
-    def _post(self, *commands: Callable[[], None]) -> None:
+    def _post(self, *commands: Callable[[], object]) -> None:
         self._commands += commands
         self._changed.notify()
 

@@ -63,6 +63,8 @@ class PromptReport:
     """One for each prompt token after the first, if they were asked for."""
     queue_seconds: float
     prefill_seconds: float
+    transfer_seconds: float | None = None
+    """From the end of prefill until decode had every page. None if nothing was handed off."""
 
 
 @dataclass(frozen=True, slots=True)

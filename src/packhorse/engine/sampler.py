@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,13 @@ class Sampler:
 
     def __init__(self, request: Request) -> None:
         self._params = params = request.params
-        self._random = np.random.default_rng(None if params.seed is None else params.seed % 2**64)
         self._counts: Counter[int] = Counter()
         self._seen = set(request.prompt) if params.repetition_penalty != 1 else set()
         self._drawn = 0
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(None if self._params.seed is None else self._params.seed % 2**64)
 
     def draw(self, logits: Floats) -> int:
         """The logits must be finite. They are not changed."""

@@ -1,5 +1,6 @@
 """Decides which tokens run in the next step. Integers only."""
 
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ class Policy:
     max_logit_rows: int
     prefix_caching: bool = True
     guarded: bool = True
+    prefills: bool = True
+    """False in a decode worker: a job gets pages and a lease, and runs only once its prompt has been stored there."""
 
 
 class Scheduler:
@@ -28,18 +31,26 @@ class Scheduler:
         self.waiting: OrderedDict[str, Job] = OrderedDict()
         self.running: dict[str, Job] = {}  # oldest first
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
+        self._leases = itertools.count(1)
 
-    def add(self, request: Request) -> Job:
+    def add(self, request: Request, now: float) -> Job:
         policy = self.policy
         holding = Holding(
             self.pool, policy.page_size, request.cache_salt, guarded=policy.guarded, shares=policy.prefix_caching
         )
-        self.waiting[request.id] = Job(request, holding, list(request.prompt))
+        self.waiting[request.id] = Job(request, holding, list(request.prompt), arrived=now)
         return self.waiting[request.id]
 
     def remove(self, request_id: str) -> None:
         if job := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
             job.holding.release()
+            job.lease = None
+
+    def requeue(self, job: Job) -> None:
+        """Its full pages stay in the prefix index until they are needed, so it may not have to redo them all."""
+        self.remove(job.request.id)
+        self.waiting[job.request.id] = job
+        self.waiting.move_to_end(job.request.id, last=False)
 
     def plan(self) -> dict[Job, Chunk]:
         """Planning again, without running the plan, is harmless."""
@@ -49,27 +60,30 @@ class Scheduler:
             plan.add(job)
         while self.waiting and len(self.running) < self.policy.max_running and plan.has_room():
             job = next(iter(self.waiting.values()))
-            if not self._admit(job, plan):
+            if not self._admit(job):
                 break
             plan.add(job)
         return plan.chunks
 
+    def commit(self, job: Job, count: int) -> None:
+        """So many more of its tokens are in its pages, and the guard has passed them."""
+        job.holding.commit(job.tokens, count, self._shareable(job))
+        job.lease = None
+
+    def _shareable(self, job: Job) -> int:
+        """A decode worker may differ from prefill in precision, so what it wrote must never stand in for a prompt."""
+        return len(job.tokens if self.policy.prefills else job.request.prompt)
+
     def _make_room(self) -> None:
         for job in list(self.running.values()):
             while job.request.id in self.running and not job.holding.grow(len(job.tokens)):
-                self._preempt(next(reversed(self.running.values())))
+                self.requeue(next(reversed(self.running.values())))
+                self.preemptions += 1
 
-    def _preempt(self, job: Job) -> None:
-        """Its full pages stay in the prefix index until they are needed, so it may not have to redo them all."""
-        self.remove(job.request.id)
-        self.waiting[job.request.id] = job
-        self.waiting.move_to_end(job.request.id, last=False)
-        self.preemptions += 1
-
-    def _admit(self, job: Job, plan: "_Plan") -> bool:
-        prefix = job.holding.find_prefix(job.tokens, job.reusable)
-        # If this step fills the next page for another job, as with `n` choices, waiting one step saves the work.
-        if plan.fills(len(prefix), job.holding.key(job.tokens, len(prefix), job.reusable)):
+    def _admit(self, job: Job) -> bool:
+        limit = min(job.reusable, self._shareable(job))
+        prefix = job.holding.find_prefix(job.tokens, limit)
+        if self._is_coming(len(prefix), job.holding.key(job.tokens, len(prefix), limit)):
             return False
         if not job.holding.admit(job.tokens, prefix):
             return False
@@ -78,20 +92,29 @@ class Scheduler:
             job.prefix_hit = job.holding.cached
             self.prefix_queries += len(job.tokens)
             self.prefix_hits += job.prefix_hit
+        if not self.policy.prefills and job.holding.cached < len(job.request.prompt):
+            job.lease = next(self._leases)
         return True
+
+    def _is_coming(self, index: int, key: bytes | None) -> bool:
+        """Whether a running job is about to fill this very page, as with `n` choices. Waiting then saves the work."""
+        return key is not None and any(
+            job.holding.cached < (index + 1) * self.policy.page_size
+            and job.holding.key(job.tokens, index, self._shareable(job)) == key
+            for job in self.running.values()
+        )
 
 
 class _Plan:
     def __init__(self, policy: Policy) -> None:
         self.chunks: dict[Job, Chunk] = {}
-        self._page_size = policy.page_size
         self._rows, self._logit_rows = policy.max_rows, policy.max_logit_rows
 
     def has_room(self) -> bool:
         return self._rows > 0 and self._logit_rows > 0
 
     def add(self, job: Job) -> None:
-        if not self.has_room():
+        if job.lease is not None or not self.has_room():
             return
         count = min(job.pending, self._rows, self._logit_rows if job.scoring else self._rows)
         logits = count if job.scoring else int(count == job.pending)
@@ -99,11 +122,3 @@ class _Plan:
         self.chunks[job] = Chunk(job.tokens[start : start + count], start, job.holding.pages, logits)
         self._rows -= count
         self._logit_rows -= logits
-
-    def fills(self, index: int, key: bytes | None) -> bool:
-        """Whether some chunk completes page `index` of its job, with the content that has this key."""
-        return key is not None and any(
-            chunk.start < (index + 1) * self._page_size
-            and job.holding.key(job.tokens, index, chunk.start + len(chunk.tokens)) == key
-            for job, chunk in self.chunks.items()
-        )

@@ -38,6 +38,10 @@ class Stats:
     """Requests that ended because their logits were not finite."""
     guard_violations: Mapping[str, int] = field(default_factory=dict)
     """By kind, with every kind present."""
+    transferred_bytes: int = 0
+    expired_leases: int = 0
+    handoff_retries: int = 0
+    worker_restarts: int = 0
 
 
 class Service(Protocol):

@@ -11,6 +11,7 @@ from packhorse.formats.sizes import format_size
 logger = logging.getLogger(__name__)
 
 DEFAULT_POOL_BYTES = 4 * 2**30
+POOL_FLAG = "--kv-cache-memory-bytes"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,40 +40,53 @@ class Settings:
 
 @dataclass(frozen=True, slots=True)
 class PoolSize:
+    layout: PageLayout
     pages: int
-    max_model_len: int
+    flag: str
+    """The one that sets this pool's size."""
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * self.layout.page_size
+
+    @property
+    def nbytes(self) -> int:
+        return self.pages * self.layout.page_bytes
 
 
-def size_pool(settings: Settings, layout: PageLayout, max_positions: int, spare_memory: int) -> PoolSize:
-    """The context that is advertised always fits the pool: that is why a request, run alone, always ends."""
-    wanted = settings.max_model_len
-    if wanted is not None and wanted > max_positions:
-        raise SettingsError(f"--max-model-len {wanted} is more than the model's context; the most is {max_positions}.")
-    budget = settings.kv_cache_memory_bytes
+def size_pool(budget: int | None, layout: PageLayout, spare_memory: int, flag: str = POOL_FLAG) -> PoolSize:
     if budget is None:
         budget = min(DEFAULT_POOL_BYTES, max(spare_memory // 2, layout.page_bytes))
-    pages = budget // layout.page_bytes
-    tokens = pages * layout.page_size
-    if pages == 0:
+    elif budget < layout.page_bytes:
         raise SettingsError(
-            f"--kv-cache-memory-bytes {budget} holds no page; one page of {layout.page_size} tokens takes "
-            f"{layout.page_bytes} bytes."
+            f"{flag} {budget} holds no page; one page of {layout.page_size} tokens takes {layout.page_bytes} bytes."
         )
-    holds = f"{format_size(budget)} of {layout.format} cache holds {tokens} tokens"
-    if wanted is not None and wanted > tokens:
-        needed = ceil_div(wanted, layout.page_size) * layout.page_bytes
+    elif budget > spare_memory:
+        logger.warning(
+            "The cache may grow to %s, but only %s of memory is spare. Lower %s.",
+            *(format_size(budget), format_size(max(spare_memory, 0)), flag),
+        )
+    return PoolSize(layout, budget // layout.page_bytes, flag)
+
+
+def fit_context(wanted: int | None, max_positions: int, *pools: PoolSize) -> int:
+    """The context that is advertised always fits every pool: that is why a request, run alone, always ends."""
+    pool = min(pools, key=lambda pool: pool.tokens)
+    most = min(max_positions, pool.tokens)
+    holds = f"{format_size(pool.nbytes)} of {pool.layout.format} cache holds {pool.tokens} tokens"
+    if wanted is None:
+        if most < max_positions:
+            logger.warning(
+                "max_model_len shrinks from %d to %d, since %s. Raise %s for more.",
+                *(max_positions, most, holds, pool.flag),
+            )
+        return most
+    if wanted > max_positions:
         raise SettingsError(
-            f"--max-model-len {wanted} does not fit: {holds}. "
-            f"Use --max-model-len {tokens}, or --kv-cache-memory-bytes {needed}."
+            f"--max-model-len {wanted} is more than the model's context of {max_positions}. Use --max-model-len {most}."
         )
-    if wanted is None and tokens < max_positions:
-        logger.warning(
-            "max_model_len shrinks from %d to %d, since %s. Raise --kv-cache-memory-bytes for more.",
-            *(max_positions, tokens, holds),
-        )
-    if pages * layout.page_bytes > spare_memory:
-        logger.warning(
-            "The cache may grow to %s, but only %s of memory is spare. Lower --kv-cache-memory-bytes.",
-            *(format_size(budget), format_size(max(spare_memory, 0))),
-        )
-    return PoolSize(pages, wanted or min(max_positions, tokens))
+    if wanted > most:
+        pages = ceil_div(wanted, pool.layout.page_size)
+        larger = " ".join(f"{each.flag} {pages * each.layout.page_bytes}" for each in pools if each.pages < pages)
+        raise SettingsError(f"--max-model-len {wanted} does not fit: {holds}. Use --max-model-len {most}, or {larger}.")
+    return wanted

@@ -1,4 +1,4 @@
-"""The guard: what a request expects of its pages, compared with what the ledger says of them."""
+"""The guard's rules: what a request expects of its pages, compared with what the ledger says of them."""
 
 from array import array
 from collections.abc import Sequence
@@ -20,6 +20,10 @@ class Rule(StrEnum):
     """The page's tag is the one that the request was given."""
     WRITTEN = "written"
     """The page's slots were written for this salt and these very tokens, and no others were."""
+    FENCED = "fenced"
+    """A write from another worker names the tag that it was granted, and the page still has it."""
+    INTACT = "intact"
+    """The bytes match the checksum that was taken when they were sent, or when their page was filled."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from packhorse.cache.guard import Claim, Rule, find_violations
+from packhorse.cache.claims import Claim, Rule, find_violations
 from packhorse.cache.ledger import Ledger
 
 TOKENS = [5, 6, 7, 8, 9, 10]
