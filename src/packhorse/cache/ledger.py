@@ -30,6 +30,10 @@ class Ledger:
         self.entries[page] = (self._last_tag, 0, 0)
         return self._last_tag
 
+    def stamp_page(self, page: int, filled: int, stamp_sum: int) -> None:
+        """Record a page that came whole from another pool. Only the code that has just stored it may call this."""
+        self.entries[page, FILLED:] = (filled, stamp_sum)
+
     def stamp(self, pages: NDArray[np.uint32], stamps: NDArray[np.uint64]) -> None:
         """Record one written slot for each entry. Only the code that has just stored those slots may call this."""
         np.add.at(self.entries[:, FILLED], pages, np.uint64(1))

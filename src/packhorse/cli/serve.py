@@ -1,13 +1,17 @@
 """`packhorse serve`"""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from packhorse.engine.settings import Settings
+from packhorse.engine.settings import Settings, SplitSettings
+from packhorse.errors import SettingsError
 from packhorse.formats.sizes import parse_size
 
-_DEFAULTS = Settings(model="")
+_Weights = Literal["auto", "int4", "int8", "fp8", "bf16"]
+_CacheType = Literal["fp8", "bf16", "int8", "fp8_e4m3", "bfloat16"]
+
+_DEFAULTS, _SPLIT = Settings(model=""), SplitSettings()
 _VLLM_CACHE_NAMES = {"fp8_e4m3": "fp8", "bfloat16": "bf16"}
 
 
@@ -18,21 +22,30 @@ def _size(text: str) -> int:
         raise BadParameter(str(error)) from error
 
 
+def _split_settings(disaggregate: bool, **flags: Any) -> SplitSettings | None:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if given and not disaggregate:
+        raise SettingsError(f"--{next(iter(given)).replace('_', '-')} has no effect without --disaggregate.")
+    return SplitSettings(**given) if disaggregate else None
+
+
 def serve(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")],
     weights: Annotated[
-        Literal["auto", "int4", "int8", "fp8", "bf16"],
+        _Weights,
         Option(help="int4, which auto picks, is INT4 experts or MLPs and INT8 elsewhere."),
     ] = "auto",
     kv_cache_dtype: Annotated[
-        Literal["fp8", "bf16", "int8", "fp8_e4m3", "bfloat16"],
+        _CacheType,
         Option(metavar="fp8|bf16|int8", help="fp8 holds twice the tokens."),
     ] = "fp8",
     kv_cache_memory_bytes: Annotated[
         int | None,
         Option(parser=_size, metavar="SIZE", help="Such as 512MiB.", show_default="4GiB, or half the spare memory"),
     ] = None,
-    kv_guard: Annotated[Literal["tags", "full", "off"], Option(help="Check every cache page before it is read.")] = "tags",
+    kv_guard: Annotated[
+        Literal["tags", "full", "off"], Option(help="Check every cache page before it is read.")
+    ] = "tags",
     backend: Annotated[Literal["auto", "cpu", "reference"], Option(help="reference is NumPy, and slow.")] = "auto",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -56,6 +69,25 @@ def serve(
     block_size: Annotated[int, Option(help="Tokens in a cache page; a multiple of 16.")] = _DEFAULTS.block_size,
     enable_prefix_caching: Annotated[bool, Option(help="Share the pages of equal prefixes.")] = True,
     threads: Annotated[int | None, Option(min=1, max=1024, show_default="the cores this process may use")] = None,
+    disaggregate: Annotated[
+        bool, Option("--disaggregate", help="Run prefill and decode in separate workers. The flags below need it.")
+    ] = False,
+    prefill_model: Annotated[str | None, Option(help="MODEL in another precision.", show_default="MODEL")] = None,
+    prefill_weights: Annotated[_Weights | None, Option(show_default=_SPLIT.prefill_weights)] = None,
+    prefill_kv_cache_dtype: Annotated[
+        _CacheType | None, Option(metavar="fp8|bf16|int8", show_default=_SPLIT.prefill_kv_cache_dtype)
+    ] = None,
+    prefill_kv_cache_memory_bytes: Annotated[
+        int | None, Option(parser=_size, metavar="SIZE", show_default="as for --kv-cache-memory-bytes")
+    ] = None,
+    prefill_workers: Annotated[int | None, Option(min=1, max=64, show_default="1")] = None,
+    decode_workers: Annotated[int | None, Option(min=1, max=64, show_default="1")] = None,
+    kv_lease_seconds: Annotated[
+        float | None,
+        Option(
+            help="How long a hand-off may be silent before it is retried.", show_default=f"{_SPLIT.kv_lease_seconds:g}"
+        ),
+    ] = None,
 ) -> None:
     """Serve a model over the OpenAI API."""
     # Imported late, so that --help and a mistyped flag answer at once.
@@ -63,6 +95,8 @@ def serve(
     from packhorse.api.app import create_app
     from packhorse.engine.loading import load_service
     from packhorse.formats.source import ModelSource
+    from packhorse.handoff.deployment import plan_deployment
+    from packhorse.handoff.service import SplitService
     from packhorse.models import define_model
     from packhorse.text.model_text import ModelText
 
@@ -82,9 +116,19 @@ def serve(
         block_size=block_size,
         enable_prefix_caching=enable_prefix_caching,
     )
+    split = _split_settings(
+        disaggregate,
+        prefill_model=prefill_model,
+        prefill_weights=prefill_weights,
+        prefill_kv_cache_dtype=_VLLM_CACHE_NAMES.get(prefill_kv_cache_dtype or "", prefill_kv_cache_dtype),
+        prefill_kv_cache_memory_bytes=prefill_kv_cache_memory_bytes,
+        prefill_workers=prefill_workers,
+        decode_workers=decode_workers,
+        kv_lease_seconds=kv_lease_seconds,
+    )
     with server.listen(host, port) as sock:
         source = ModelSource(model)
         define_model(source.folder)  # an unknown architecture is the first thing to tell
         text = ModelText.load(source.folder)
-        service = load_service(settings, source)
+        service = SplitService(plan_deployment(settings, split, source)) if split else load_service(settings, source)
         server.serve(create_app(service, text, model_name=served_model_name or model, api_key=api_key), sock)

@@ -11,9 +11,9 @@ from packhorse.errors import InvalidRequestError, UnavailableError
 class Admission:
     """Apart from `check`, the caller must keep other threads out."""
 
-    def __init__(self, info: ServiceInfo, settings: Settings) -> None:
+    def __init__(self, info: ServiceInfo, settings: Settings, engines: int = 1) -> None:
         self._info = info
-        self._max_requests = settings.max_num_seqs + settings.max_num_queued_reqs
+        self._max_requests = engines * settings.max_num_seqs + settings.max_num_queued_reqs
         self._max_queued_tokens = settings.max_num_queued_tokens
         self._queued_tokens: dict[str, int] = {}  # a prompt counts until its request's first output
         self._total_queued = 0

@@ -47,6 +47,16 @@ class Guard:
             readers |= {job: violation for job in running if page in job.holding.pages}
         return readers
 
+    def fence(self, targets: Iterable[tuple[int, int]]) -> bool:
+        """Fenced: whether a write from outside may go to these pages, each named with the tag it was granted."""
+        ledger = self._pool.ledger
+        for page, tag in targets:
+            if not (0 <= page < len(ledger) and ledger.tag(page) == tag):
+                logger.info("Dropped a late write to cache page %d, which no longer has tag %d", page, tag)
+                self.violations[Rule.FENCED] += 1
+                return False
+        return True
+
     def _condemn(self, violation: Violation) -> None:
         self.violations[violation.rule] += 1
         self._pool.forget(violation.page)

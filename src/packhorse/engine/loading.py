@@ -50,6 +50,7 @@ class Blueprint:
 
     def describe(self, pool: PoolSize, max_model_len: int) -> ServiceInfo:
         resolved = asdict(self.settings) | {
+            "disaggregate": False,
             "weights_bytes": self.weights.size,
             "instruction_set": self.instruction_set,
             "threads": self.threads,
@@ -72,7 +73,9 @@ class Blueprint:
         weights = self.weights.load(self.threads)
         try:
             ledger = Ledger(pool.pages)
-            backend = self._backend(Program(self.model.forward, weights, self.layout, ledger, rows, policy.max_logit_rows))
+            backend = self._backend(
+                Program(self.model.forward, weights, self.layout, ledger, rows, policy.max_logit_rows)
+            )
         except (MemoryError, OSError) as error:
             raise SettingsError(
                 f"Cannot reserve {format_size(pool.nbytes)} for the cache and buffers for {rows} tokens. "
@@ -83,7 +86,9 @@ class Blueprint:
             *(format_size(weights.nbytes), settings.weights, pool.tokens, format_size(pool.nbytes)),
             *(self.layout.format, settings.kv_guard, self.instruction_set or "reference", self.threads),
         )
-        seals = Seals(ledger, lambda page: xxh3_64_intdigest(backend.pool[page])) if settings.kv_guard == "full" else None
+        seals = (
+            Seals(ledger, lambda page: xxh3_64_intdigest(backend.pool[page])) if settings.kv_guard == "full" else None
+        )
         return Engine(backend, Scheduler(PagePool(ledger, seals), policy))
 
     def _backend(self, program: Program) -> Backend:

@@ -39,6 +39,23 @@ class Settings:
 
 
 @dataclass(frozen=True, slots=True)
+class SplitSettings:
+    """Fields are named after the flags that go with `--disaggregate`. The other settings are the decode workers'."""
+
+    prefill_model: str | None = None
+    prefill_weights: str = "fp8"
+    prefill_kv_cache_dtype: str = "bf16"
+    prefill_kv_cache_memory_bytes: int | None = None
+    prefill_workers: int = 1
+    decode_workers: int = 1
+    kv_lease_seconds: float = 30.0
+
+    def __post_init__(self) -> None:
+        if not 0.1 <= self.kv_lease_seconds <= 86400:
+            raise SettingsError(f"--kv-lease-seconds must be between 0.1 and 86400, not {self.kv_lease_seconds}.")
+
+
+@dataclass(frozen=True, slots=True)
 class PoolSize:
     layout: PageLayout
     pages: int

@@ -9,6 +9,7 @@ import logging
 import mmap
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -140,7 +141,7 @@ def _write_atomically(path: Path, checkpoint: Checkpoint, placements: Sequence[_
         with (
             partial.open("wb") as file,
             ThreadPoolExecutor(min(threads, _MAX_THREADS)) as workers,
-            Progress(console=Console(stderr=True), transient=True) as progress,
+            Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress,
         ):
             file.truncate(placements[-1].end())
 

@@ -127,7 +127,8 @@ class _BlockFp8(WeightFormat):
         peaks = np.abs(groups).max(axis=-1)
         finite = np.isfinite(peaks)  # a NaN spoils its own row, not its block
         block_peaks = np.maximum.reduceat(np.where(finite, peaks, 0), np.arange(0, len(peaks), self.block_rows))
-        scales = np.where(finite, block_peaks.repeat(self.block_rows, axis=0)[: len(peaks)], peaks) / E4M3_MAX
+        shared = np.where(finite, block_peaks.repeat(self.block_rows, axis=0)[: len(peaks)], peaks)
+        scales = (shared / E4M3_MAX).astype(np.float32)
         codes = to_e4m3(divide_or_zero(groups, scales[..., None]))
         return codes.reshape(tiles.shape).swapaxes(1, 2), scales.reshape(len(tiles), TILE_ROWS, -1).swapaxes(1, 2)
 

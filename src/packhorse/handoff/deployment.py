@@ -1,0 +1,94 @@
+"""Resolves the settings of a disaggregated server into orders for its workers, and converts their weights."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from packhorse.engine.loading import Blueprint
+from packhorse.engine.machine import usable_memory
+from packhorse.engine.service import ServiceInfo
+from packhorse.engine.settings import PoolSize, Settings, SplitSettings, fit_context, size_pool
+from packhorse.errors import SettingsError
+from packhorse.formats.source import ModelSource
+from packhorse.handoff.identity import Identity
+from packhorse.handoff.orders import POOL_FLAGS, Role, WorkerOrders
+
+
+@dataclass(frozen=True, slots=True)
+class Deployment:
+    settings: Settings
+    orders: Sequence[WorkerOrders]
+    pools: dict[Role, PoolSize]
+    identity: Identity
+    """What every worker must match, each time that one starts."""
+    info: ServiceInfo
+
+
+def plan_deployment(settings: Settings, split: SplitSettings, source: ModelSource) -> Deployment:
+    prefill_settings = replace(
+        settings,
+        model=split.prefill_model or settings.model,
+        weights=split.prefill_weights,
+        kv_cache_dtype=split.prefill_kv_cache_dtype,
+        kv_cache_memory_bytes=split.prefill_kv_cache_memory_bytes,
+    )
+    decode = Blueprint(settings, source)
+    prefill = Blueprint(prefill_settings, ModelSource(split.prefill_model) if split.prefill_model else source)
+    identity = Identity.of(decode)
+    if split.prefill_model and (difference := identity.difference(Identity.of(prefill))):
+        raise SettingsError(
+            f"--prefill-model {split.prefill_model} differs from {settings.model} in its {difference}. "
+            "The two may differ in precision only."
+        )
+
+    blueprints = {Role.PREFILL: prefill, Role.DECODE: decode}
+    slots = [(Role.PREFILL, i) for i in range(split.prefill_workers)]
+    slots += [(Role.DECODE, i) for i in range(split.decode_workers)]
+    weight_files = {each.weights.path: each.weights.size for each in blueprints.values()}  # workers share a mapping
+    spare = (usable_memory() - sum(weight_files.values())) // len(slots)
+    pools = {
+        role: size_pool(each.settings.kv_cache_memory_bytes, each.layout, spare, POOL_FLAGS[role])
+        for role, each in blueprints.items()
+    }
+    max_positions = min(each.model.max_positions for each in blueprints.values())
+    max_model_len = fit_context(settings.max_model_len, max_positions, *pools.values())
+
+    for blueprint in blueprints.values():  # here, one after the other, each conversion has all cores and the terminal
+        blueprint.weights.load(blueprint.threads)
+
+    orders = []
+    for (role, index), (threads, cpus) in zip(slots, split_cores(decode.threads, len(slots)), strict=True):
+        resolved = replace(
+            blueprints[role].settings,
+            model=str(blueprints[role].checkpoint.folder.absolute()),
+            threads=threads,
+            kv_cache_memory_bytes=pools[role].nbytes,
+        )
+        orders.append(
+            WorkerOrders(f"{role}-{index}", role, resolved, cpus, decode.layout.format, split.kv_lease_seconds)
+        )
+
+    info = decode.describe(pools[Role.DECODE], max_model_len)
+    resolved_split: dict[str, Any] = asdict(split) | {
+        "disaggregate": True,
+        "prefill_model": prefill.settings.model,
+        "prefill_weights": prefill.settings.weights,
+        "prefill_weights_bytes": prefill.weights.size,
+        "prefill_kv_cache_memory_bytes": pools[Role.PREFILL].nbytes,
+        "prefill_kv_cache_tokens": pools[Role.PREFILL].tokens,
+    }
+    return Deployment(settings, orders, pools, identity, replace(info, settings={**info.settings, **resolved_split}))
+
+
+def split_cores(threads: int, workers: int) -> list[tuple[int, tuple[int, ...]]]:
+    """Each worker's thread count and processors. Every worker gets at least one, shared if there are too few."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    shares = []
+    for index in range(workers):
+        first, last = (len(allowed) * edge // workers for edge in (index, index + 1))
+        count = threads * (index + 1) // workers - threads * index // workers
+        # Fewer threads than processors means a quota, a choice or hyperthreads, and then the system places them better.
+        pinned = threads == len(allowed) >= workers
+        shares.append((max(count, 1), tuple(allowed[first:last]) if pinned else ()))
+    return shares

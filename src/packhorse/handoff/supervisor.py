@@ -1,0 +1,167 @@
+"""Starts worker processes, connects them, and replaces those that die."""
+
+import logging
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+from packhorse.engine.service import Worker
+from packhorse.errors import SettingsError
+from packhorse.handoff import messages as m
+from packhorse.handoff.deployment import Deployment
+from packhorse.handoff.link import Link
+from packhorse.handoff.orders import Role, WorkerOrders
+
+logger = logging.getLogger(__name__)
+
+_MAX_RESTART_DELAY = 30.0
+
+SocketPair = Callable[[], tuple[socket.socket, socket.socket]]
+"""Gives the prefill worker's end, then the decode worker's."""
+
+
+class Listener(Protocol):
+    def worker_joined(self, name: str, role: Role) -> None: ...
+    def receive(self, sender: str, message: m.Message) -> None: ...
+    def worker_died(self, name: str) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class _Process:
+    orders: WorkerOrders
+    generation: int
+    failed_starts: int
+    popen: subprocess.Popen[bytes]
+    link: Link
+    ready: bool = False
+    complaint: str | None = None
+
+    @property
+    def name(self) -> str:
+        """New for each process, so that nothing meant for a dead worker can reach its successor."""
+        return f"{self.orders.name}.{self.generation}"
+
+
+class Supervisor:
+    """`lock` guards this and the listener alike. Other threads hold it to call `post`."""
+
+    def __init__(self, deployment: Deployment, socket_pair: SocketPair) -> None:
+        self.lock = threading.Condition()
+        self._deployment, self._socket_pair = deployment, socket_pair
+        self._processes: dict[str, _Process] = {}
+        self._stopped = threading.Event()
+        self._serving = False
+        self._start_error: str | None = None
+
+    def start(self, listener: Listener) -> None:
+        """Returns when every worker is ready. If one can't start, none is left running."""
+        self._listener = listener
+        try:
+            with self.lock:
+                for orders in self._deployment.orders:
+                    self._spawn(orders, generation=1, failed_starts=0)
+                self.lock.wait_for(lambda: self._start_error or all(each.ready for each in self._processes.values()))
+                if self._start_error:
+                    raise SettingsError(self._start_error)
+                self._serving = True
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        with self.lock:
+            self._stopped.set()
+            processes = list(self._processes.values())
+        for process in processes:
+            process.popen.kill()  # a worker has nothing to save
+        for process in processes:
+            process.popen.wait()
+
+    def post(self, name: str, message: m.Message) -> None:
+        if process := self._processes.get(name):
+            process.link.send(message)
+
+    def workers(self) -> list[Worker]:
+        """Those that are ready, prefill first."""
+        with self.lock:
+            ready = [process for process in self._processes.values() if process.ready]
+        ready.sort(key=lambda process: self._deployment.orders.index(process.orders))
+        return [Worker(process.orders.role, process.popen.pid) for process in ready]
+
+    def _spawn(self, orders: WorkerOrders, generation: int, failed_starts: int) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working folder off the import path. In a group of its own, a worker does not get the
+            # terminal's Ctrl-C, and the front can let open requests end first.
+            command = [sys.executable, "-P", "-m", "packhorse.handoff.worker", str(theirs.fileno())]
+            popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0)
+        process = _Process(orders, generation, failed_starts, popen, Link(ours))
+        self._processes[process.name] = process
+        process.link.send(m.Configure(replace(orders, name=process.name)))
+        process.link.start(partial(self._receive, process), partial(self._bury, process))
+
+    def _receive(self, process: _Process, message: m.Message, passed: socket.socket | None) -> None:
+        with self.lock:
+            match message:
+                case m.Ready():
+                    self._shake_hands(process, message)
+                case m.CannotStart():
+                    process.complaint = message.reason
+                case m.Disconnected():
+                    # Both ends tell of it. If a link broke between two living workers, they get a new one.
+                    peer = self._processes.get(message.peer)
+                    if peer and process.orders.role is Role.DECODE:
+                        self._connect(peer, process)
+                case _ if process.ready:
+                    self._listener.receive(process.name, message)
+
+    def _shake_hands(self, process: _Process, ready: m.Ready) -> None:
+        if difference := self._deployment.identity.difference(ready.identity):
+            process.complaint = f"The {process.orders.role} model differs from the served one in its {difference}."
+            process.popen.kill()
+            return
+        for peer in self._processes.values():
+            if peer.ready and peer.orders.role is not process.orders.role:
+                self._connect(*((process, peer) if process.orders.role is Role.PREFILL else (peer, process)))
+        process.ready = True
+        self._listener.worker_joined(process.name, process.orders.role)
+        self.lock.notify_all()
+
+    def _connect(self, prefiller: _Process, decoder: _Process) -> None:
+        sending, receiving = self._socket_pair()
+        prefiller.link.send(m.Connect(decoder.name), sending)
+        decoder.link.send(m.Connect(prefiller.name), receiving)
+
+    def _bury(self, process: _Process) -> None:
+        """Runs on the dead worker's reader thread, which then starts its successor."""
+        with self.lock:
+            del self._processes[process.name]
+            if process.ready and not self._stopped.is_set():
+                self._listener.worker_died(process.name)
+            if not self._serving:  # keep `start` from taking the others for all
+                self._start_error = self._start_error or process.complaint or f"Worker {process.name} died at start."
+                self.lock.notify_all()
+        process.popen.kill()
+        status = process.popen.wait()
+        if self._stopped.is_set() or not self._serving:
+            return
+        failures = 0 if process.ready else process.failed_starts + 1
+        logger.error("Worker %s ended, and will be replaced. %s", process.name, process.complaint or _describe(status))
+        while not self._stopped.wait(min(2.0 ** min(failures, 8) - 1, _MAX_RESTART_DELAY)):
+            try:
+                with self.lock:
+                    if not self._stopped.is_set():
+                        self._spawn(process.orders, process.generation + 1, failures)
+                return
+            except OSError as error:
+                logger.error("Cannot start a successor to worker %s: %s", process.name, error)
+                failures += 1
+
+
+def _describe(status: int) -> str:
+    return f"It got signal {-status}." if status < 0 else f"Its exit status was {status}."
