@@ -6,7 +6,10 @@ from packhorse.models.model import Model
 
 
 def head_width(model: Model) -> int:
-    return model.config.size("head_dim", model.hidden_size // model.config.size("num_attention_heads"))
+    width = model.config.size("head_dim", model.hidden_size // model.config.size("num_attention_heads"))
+    if width == 0:
+        raise model.config.error("num_attention_heads", "is more than hidden_size")
+    return width
 
 
 class Norm:

@@ -17,6 +17,8 @@ class Config:
 
     path: Path
     fields: Mapping[str, Any]
+    prefix: str = ""
+    """What errors put ahead of a field's name, if this is a section of the file."""
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -38,7 +40,8 @@ class Config:
         return str(self._get(name, default, "a string", lambda value: isinstance(value, str)))
 
     def section(self, name: str) -> "Config":
-        return Config(self.path, self._get(name, {}, "an object", lambda value: isinstance(value, dict)))
+        fields = self._get(name, {}, "an object", lambda value: isinstance(value, dict))
+        return Config(self.path, fields, f"{self.prefix}{name}.")
 
     def require(self, name: str, supported: object) -> None:
         """Refuse a variant that we would otherwise compute wrongly."""
@@ -46,13 +49,14 @@ class Config:
             raise self.error(name, "is not supported" + ("" if supported is None else f"; only {supported!r} is"))
 
     def error(self, name: str, complaint: str) -> CheckpointError:
-        return CheckpointError(f"In {self.path}, {name} = {json.dumps(self.fields.get(name))[:80]} {complaint}.")
+        value = json.dumps(self.fields.get(name))[:80]
+        return CheckpointError(f"In {self.path}, {self.prefix}{name} = {value} {complaint}.")
 
     def _get(self, name: str, default: object, kind: str, is_valid: Callable[[Any], bool]) -> Any:
         value = self.fields.get(name)
         if value is None:
             if default is None:
-                raise CheckpointError(f"{self.path} lacks {name}.")
+                raise CheckpointError(f"{self.path} lacks {self.prefix}{name}.")
             return default
         if not is_valid(value):
             raise self.error(name, f"is not {kind}")

@@ -1,0 +1,34 @@
+from types import SimpleNamespace
+
+import pytest
+
+from packhorse.formats.source import ModelSource
+from packhorse.text.model_text import ModelText
+from tests.models.oracle import Oracle, mean_gaps
+from tests.models.passage import PASSAGE
+from tests.support import engines
+
+NEW_TOKENS = 128
+
+
+@pytest.fixture(scope="module", params=[engines.SMOL, engines.GRANITE], ids=["smol", "granite"])
+def real(request):
+    source = ModelSource(request.param)
+    folder = source.checkpoint().folder
+    prompt = ModelText.load(folder).tokenizer.encode(PASSAGE, add_special_tokens=False)
+    return SimpleNamespace(name=request.param, folder=folder, prompt=prompt, oracle=Oracle(folder))
+
+
+def test_bf16_weights_and_cache_match_float32(real):
+    engine = engines.load(real.folder, pages=32, weights="bf16", kv_cache_dtype="bf16")
+    prefill, decode = mean_gaps(engine, real.oracle, real.prompt, NEW_TOKENS)
+    assert prefill < 0.02
+    assert decode < 0.02
+
+
+def test_the_default_int4_weights_and_fp8_cache_stay_near_float32(real):
+    """The bounds are the price of 4 bits: in transformers, rounding only SmolLM2's MLPs to INT4 costs 0.40 here."""
+    bound = {engines.SMOL: 0.5, engines.GRANITE: 0.3}[real.name]
+    prefill, decode = mean_gaps(engines.load(real.folder, pages=32), real.oracle, real.prompt, NEW_TOKENS)
+    assert prefill < bound
+    assert decode < bound
