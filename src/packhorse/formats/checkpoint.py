@@ -16,6 +16,7 @@ from packhorse.formats.numbers import BF16, F32, Floats
 SINGLE_SHARD = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
+_LFS_POINTER = b"version https://git-lfs"
 _FLOAT_TYPES: dict[str, np.dtype[Any]] = {"BF16": BF16, "F16": np.dtype(np.float16), "F32": F32}
 
 
@@ -29,7 +30,8 @@ class StoredTensor:
 
 def shard_names(folder: Path) -> list[str]:
     index = folder / SHARD_INDEX
-    if not index.exists():
+    # As in transformers, the single file wins: saving it over a sharded checkpoint can leave the old index behind.
+    if (folder / SINGLE_SHARD).exists() or not index.exists():
         return [SINGLE_SHARD]
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
@@ -84,16 +86,22 @@ class Checkpoint:
 
 def _read_header(shard: Path) -> dict[str, StoredTensor]:
     if not shard.is_file():
-        raise CheckpointError(f"{shard} is missing. Packhorse reads checkpoints in safetensors format only.")
+        remedy = (
+            "Packhorse reads weights in safetensors format only" if shard.name == SINGLE_SHARD else "Fetch it again"
+        )
+        raise CheckpointError(f"{shard} is missing. {remedy}.")
     try:
-        # The library checks the header against the file, but doesn't tell where a tensor lies.
-        with safe_open(shard, framework="numpy"), shard.open("rb") as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_size))
+        with shard.open("rb") as file:
+            if file.peek().startswith(_LFS_POINTER):
+                raise CheckpointError(f"{shard} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+            # The library checks the header against the file, but doesn't tell where a tensor lies.
+            with safe_open(shard, framework="numpy"):
+                header_size = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(header_size))
     except SafetensorError as error:
         raise CheckpointError(f"{shard} is truncated or damaged ({error}). Fetch it again.") from error
     except OSError as error:
-        raise CheckpointError(f"Cannot read {shard}: {error}.") from error
+        raise CheckpointError(f"Cannot read {shard}: {error.strerror or error}.") from error
     return {
         name: StoredTensor(shard, 8 + header_size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()

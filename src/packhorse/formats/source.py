@@ -1,9 +1,11 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import constants, model_info, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from packhorse.errors import CheckpointError
 from packhorse.formats.checkpoint import SHARD_INDEX, Checkpoint, shard_names
@@ -17,17 +19,22 @@ _SMALL_FILES = [
     "chat_template.jinja",
     SHARD_INDEX,
 ]
+_HUB_SECONDS = 2.0
 
 
 class ModelSource:
     """The small files come first, so that a model that we can't run is refused before its weights are fetched."""
 
     def __init__(self, model: str) -> None:
-        path = Path(model).expanduser()
-        if path.is_file():
+        path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises if there is no such user)
+        try:
+            is_file, is_folder = path.is_file(), path.is_dir()
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {model}: {error.strerror}.") from error
+        if is_file:
             raise CheckpointError(f"{model} is a file. Give the folder that holds config.json, or a Hugging Face id.")
-        self._repo = None if path.is_dir() else model
-        self.folder = path if self._repo is None else _download(model, None, _SMALL_FILES)
+        self._repo = None if is_folder else model
+        self.folder = path if is_folder else _fetch_small_files(model)
 
     def checkpoint(self) -> Checkpoint:
         missing = [name for name in shard_names(self.folder) if not (self.folder / name).exists()]
@@ -36,15 +43,39 @@ class ModelSource:
         return Checkpoint(self.folder)
 
 
+def _fetch_small_files(repo: str) -> Path:
+    """A download waits on a silent hub without limit, which must not keep a cached model from starting."""
+    try:
+        model_info(repo, timeout=_HUB_SECONDS)
+    except Exception:  # if the cache can't help either, the download meets the same failure and words it
+        with suppress(LocalEntryNotFoundError, HFValidationError):
+            return Path(snapshot_download(repo, allow_patterns=_SMALL_FILES, local_files_only=True))
+    return _download(repo, None, _SMALL_FILES)
+
+
 def _download(repo: str, revision: str | None, files: list[str]) -> Path:
     try:
         return Path(snapshot_download(repo, revision=revision, allow_patterns=files))
-    except GatedRepoError as error:
-        raise CheckpointError(f"{repo} is gated. Ask for access on huggingface.co and set HF_TOKEN.") from error
-    except (HFValidationError, RepositoryNotFoundError) as error:
-        raise CheckpointError(
-            f"{repo} is neither a folder nor a model on huggingface.co. Check the name; a private one needs HF_TOKEN."
-        ) from error
     except Exception as error:  # the hub client lets its HTTP library's errors through, and has changed library before
-        reason = " ".join(str(error).split())
-        raise CheckpointError(f"{repo} is not a folder, and fetching it from the hub failed: {reason}") from error
+        raise CheckpointError(_explain(repo, error)) from error
+
+
+def _explain(repo: str, error: Exception) -> str:
+    match error:
+        case HFValidationError():
+            return f"{repo} is neither a folder nor a Hugging Face id, which looks like owner/name."
+        case GatedRepoError():
+            return f"{repo} is gated. Ask for access on its Hugging Face page, and set HF_TOKEN."
+        case RepositoryNotFoundError():
+            return f"{repo} is neither a folder nor a model on the hub. Check the name; a private one needs HF_TOKEN."
+        case LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+            return f"{repo} is neither a folder nor downloaded in full, and HF_HUB_OFFLINE is set. Unset it."
+        case LocalEntryNotFoundError():
+            cause = _first_line(error.__cause__ or error)
+            return f"{repo} is not downloaded, and the hub is out of reach ({cause}). Check the connection."
+        case _:
+            return f"Cannot download {repo}: {_first_line(error)}."
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

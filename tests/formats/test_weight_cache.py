@@ -1,0 +1,189 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from packhorse.errors import SettingsError
+from packhorse.formats import weight_cache
+from packhorse.formats.checkpoint import Checkpoint
+from packhorse.formats.specs import Role
+from packhorse.formats.weight_cache import WeightCache
+from packhorse.models import define_model
+from tests.support import tiny
+
+KILLED_HALFWAY = """
+import os, signal, sys
+from pathlib import Path
+from packhorse.formats.checkpoint import Checkpoint
+from packhorse.formats.weight_cache import WeightCache
+from packhorse.models import define_model
+
+class Doomed(Checkpoint):
+    def read_rows(self, name, *rows):
+        if name.startswith("model.layers.1"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().read_rows(name, *rows)
+
+folder = Path(sys.argv[1])
+WeightCache(Doomed(folder), define_model(folder).manifest, "int4").load(2)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PACKHORSE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.write_checkpoint(tmp_path / "model", tiny.MOE)
+
+
+class WatchedCheckpoint(Checkpoint):
+    converted = False
+
+    def read_rows(self, name, start, count):
+        self.converted |= len(self.tensors[name].shape) > 1  # vectors are read at every start
+        return super().read_rows(name, start, count)
+
+
+def load(folder, precision="int4", threads=2):
+    checkpoint = WatchedCheckpoint(folder)
+    stored = WeightCache(checkpoint, define_model(folder).manifest, precision)
+    weights = stored.load(threads)
+    content = b"".join(each.codes.tobytes() + each.scales.tobytes() for each in weights.matrices.values())
+    return SimpleNamespace(weights=weights, content=content, path=stored.path, converted=checkpoint.converted)
+
+
+def source_values(tensors, runs):
+    rows = [tensors[run.tensor].reshape(-1, run.shape[-1])[run.start : run.start + run.count] for run in runs]
+    return np.concatenate(rows).astype(np.float32)
+
+
+def files(cache):
+    return {path for path in cache.iterdir() if path.suffix != ".lock"}
+
+
+def test_bf16_keeps_every_value_when_blocks_straddle_tensors(folder, monkeypatch):
+    monkeypatch.setattr(weight_cache, "_BLOCK_VALUES", 1000)
+    tensors = load_file(folder / "model.safetensors")
+    matrices = load(folder, "bf16").weights.matrices
+    assert len(matrices) == 2 + 2 * 6
+    for spec, matrix in matrices.items():
+        for expert, runs in enumerate(spec.experts):
+            np.testing.assert_array_equal(matrix.values(expert), source_values(tensors, runs))
+
+
+def test_int4_means_int4_experts_and_int8_elsewhere(folder):
+    formats = {(spec.role, matrix.format.name) for spec, matrix in load(folder).weights.matrices.items()}
+    assert formats == {(Role.EXPERT, "int4"), (Role.GENERAL, "int8"), (Role.ROUTER, "bf16")}
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "bf16"])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+def test_routers_and_norms_are_untouched(tmp_path, dtype, precision):
+    folder = tiny.write_checkpoint(tmp_path / "model", tiny.MOE, dtype=dtype)
+    tensors, weights = load_file(folder / "model.safetensors"), load(folder, precision).weights
+    served = {spec.experts[0][0].tensor: matrix.values() for spec, matrix in weights.matrices.items()}
+    served |= {spec.parts[0][0]: vector for spec, vector in weights.vectors.items()}
+    exact = [name for name in tensors if "router" in name or "norm" in name]
+    assert len(exact) == 2 + 5
+    for name in exact:
+        np.testing.assert_array_equal(served[name], tensors[name].astype(np.float32))
+
+
+def test_a_second_load_converts_nothing(folder):
+    first, second = load(folder), load(folder)
+    assert (first.converted, second.converted) == (True, False)
+    assert second.content == first.content
+
+
+def test_the_bytes_do_not_depend_on_the_threads(folder):
+    first = load(folder, threads=1)
+    first.path.unlink()
+    assert load(folder, threads=5).content == first.content
+
+
+def test_of_loads_that_start_together_one_converts(folder):
+    with ThreadPoolExecutor(3) as pool:
+        loads = list(pool.map(load, [folder] * 3))
+    assert sorted(each.converted for each in loads) == [False, False, True]
+    assert len({each.content for each in loads}) == 1
+
+
+def test_a_source_with_the_same_size_and_mtime_but_other_values_is_converted_again(folder, cache):
+    first, before = load(folder), (folder / "model.safetensors").stat()
+    tiny.write_checkpoint(folder, tiny.MOE, seed=1)
+    os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    second = load(folder)
+    assert second.converted
+    assert second.content != first.content
+    assert files(cache) == {second.path}
+
+
+def test_each_precision_keeps_a_file_of_its_own(folder):
+    loads = [load(folder, precision) for precision in ("int4", "int8", "int4", "int8")]
+    assert [each.converted for each in loads] == [True, True, False, False]
+    assert len(loads[0].content) < len(loads[1].content)
+
+
+def test_a_new_layout_version_converts_again(folder, cache, monkeypatch):
+    load(folder)
+    monkeypatch.setattr(weight_cache, "LAYOUT_VERSION", weight_cache.LAYOUT_VERSION + 1)
+    second = load(folder)
+    assert second.converted
+    assert files(cache) == {second.path}
+
+
+@pytest.mark.parametrize("lost", [1, 100_000])
+def test_a_file_that_was_cut_short_is_converted_again(folder, lost):
+    first = load(folder)
+    os.truncate(first.path, first.path.stat().st_size - lost)
+    second = load(folder)
+    assert second.converted
+    assert second.content == first.content
+
+
+def test_an_interrupted_conversion_leaves_no_file(folder, cache):
+    class Interrupted(Checkpoint):
+        def read_rows(self, name, *rows):
+            if name.startswith("model.layers.1"):
+                raise KeyboardInterrupt
+            return super().read_rows(name, *rows)
+
+    with pytest.raises(KeyboardInterrupt):
+        WeightCache(Interrupted(folder), define_model(folder).manifest, "int4").load(2)
+    assert files(cache) == set()
+
+
+def test_what_a_killed_conversion_leaves_is_never_loaded(folder, cache):
+    whole = load(folder)
+    whole.path.unlink()
+    assert subprocess.run([sys.executable, "-c", KILLED_HALFWAY, folder]).returncode == -signal.SIGKILL
+    assert len(files(cache)) == 1
+    again = load(folder)
+    assert again.converted
+    assert again.content == whole.content
+    assert files(cache) == {again.path}
+
+
+def test_a_folder_that_cannot_be_written_is_named_with_the_remedy(folder, cache):
+    cache.touch()  # a file in its place, since permissions would not stop root
+    with pytest.raises(SettingsError, match=f"{cache}.*PACKHORSE_CACHE_DIR"):
+        load(folder)
+
+
+def test_a_full_disk_is_noticed_before_any_work(folder, cache, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1024))
+    with pytest.raises(SettingsError, match=r"1\.0 KiB is free.*PACKHORSE_CACHE_DIR"):
+        load(folder)
+    assert files(cache) == set()
