@@ -10,11 +10,14 @@ from packhorse.api.errors import HANDLED_ERRORS, answer_error
 from packhorse.api.routes import chat, completions, models, operations, tokens
 from packhorse.api.served_model import ServedModel
 from packhorse.engine.service import Service
+from packhorse.errors import SettingsError
 from packhorse.text.model_text import ModelText
 
 
 def create_app(service: Service, text: ModelText, *, model_name: str, api_key: str | None) -> FastAPI:
     """The app starts the service when it starts, and stops it when it stops."""
+    if api_key is not None and not api_key.strip():  # as from --api-key "$KEY" when KEY is not set
+        raise SettingsError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
     model = ServedModel(model_name, service, text)
 
     @asynccontextmanager

@@ -10,7 +10,8 @@ from packhorse import __version__
 from packhorse.cli.serve import serve
 from packhorse.errors import PackhorseError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+# Rich's help is a table, which cuts long flag names short on a terminal of 80 columns.
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve)
 
 
@@ -33,11 +34,18 @@ def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="packhorse", standalone_mode=False))
     except typer.TyperException as error:
-        _fail(f"{error.format_message()} See --help.", status=2)
+        _fail(f"{_as_sentence(error.format_message())} See --help.", status=2)
     except PackhorseError as error:
         _fail(str(error), status=1)
 
 
+def _as_sentence(message: str) -> str:
+    """Typer passes on pydantic's wording, which is about Python values and has no full stop."""
+    message = message.replace("Value error, ", "").replace("Input should be", "it must be")
+    message = message.partition(", unable to parse")[0]
+    return message if message.endswith((".", "?")) else f"{message}."
+
+
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print("error:", *message.splitlines(), file=sys.stderr)  # a quoted library's error may have several lines
     sys.exit(status)

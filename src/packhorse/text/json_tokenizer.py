@@ -18,6 +18,8 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 class JsonTokenizer:
     def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise CheckpointError(f"{path} is missing. Save the model's tokenizer beside its weights, in that format.")
         try:
             self._inner = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
