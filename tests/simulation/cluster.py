@@ -1,0 +1,105 @@
+"""The real router, protocol, scheduler, pool and guard, on a simulated clock and network."""
+
+import itertools
+from functools import partial
+
+from xxhash import xxh3_64_intdigest
+
+from packhorse.cache.ledger import Ledger
+from packhorse.cache.pool import PagePool
+from packhorse.cache.seals import Seals
+from packhorse.engine.engine import Engine
+from packhorse.engine.scheduler import Policy, Scheduler
+from packhorse.handoff import messages as m
+from packhorse.handoff.balancer import Balancer
+from packhorse.handoff.decode import DecodeNode
+from packhorse.handoff.orders import Role
+from packhorse.handoff.prefill import PrefillNode
+from packhorse.handoff.router import Router
+from tests.simulation.model import StandInBackend
+from tests.simulation.network import LEASE_TICKS
+
+MAX_MODEL_LEN = 24
+HEARTBEAT_TICKS = LEASE_TICKS // 5
+
+
+class Worker:
+    """Each gets limits of its own, with a pool that is at times barely one request long."""
+
+    def __init__(self, name, role, cluster):
+        random, page_size, network = cluster.random, cluster.page_size, cluster.network
+        ledger = Ledger(int(MAX_MODEL_LEN // page_size * random.choice([1, 1.5, 3, 6, 12])))
+        self.name, self.role = name, role
+        self.backend = StandInBackend(ledger, page_size, role.value)
+        seals = Seals(ledger, lambda page: xxh3_64_intdigest(self.backend.pool[page]))
+        self.pool = PagePool(ledger, seals if cluster.guard == "full" else None)
+        policy = Policy(
+            page_size,
+            max_running=random.choice([2, 8, 16]),
+            max_rows=random.choice([5, 16, 64]),
+            max_logit_rows=random.choice([4, 16]),
+            prefix_caching=random.random() < 0.9,
+            guarded=cluster.guard != "off",
+            prefills=role is Role.PREFILL,
+        )
+        self.scheduler = Scheduler(self.pool, policy)
+        self.scheduler.plan = partial(self._show_plan, self.scheduler.plan)
+        engine, post = Engine(self.backend, self.scheduler, lambda: network.now), partial(cluster.post, name)
+        if role is Role.PREFILL:
+            self.node = PrefillNode(engine, post, self.backend.export)
+        else:
+            self.node = DecodeNode(name, engine, post, LEASE_TICKS)
+        self.awake = True
+
+    def _show_plan(self, plan):
+        self.backend.plan = plan()
+        return self.backend.plan
+
+
+class Cluster:
+    def __init__(self, random, network, guard, observer):
+        self.random, self.network, self.guard, self._observer = random, network, guard, observer
+        self.page_size = random.choice([2, 4, 4, 8])
+        self.prefillers, self.decoders = (Balancer(self.page_size, 32) for _ in range(2))
+        self.router = Router(self.prefillers, self.decoders, partial(self.post, m.FRONT), observer.deliver)
+        self.workers = {}
+        self._numbers = itertools.count()
+        self.restarts = [(0, role) for role in Role for _ in range(random.choice([1, 1, 2, 3]))]
+
+    def post(self, sender, receiver, message):
+        self._observer.posted(receiver, message)
+        self.network.send(sender, receiver, message)
+
+    def kill(self, name):
+        worker = self.workers.pop(name)
+        self.router.worker_died(name)
+        self.restarts.append((self.network.now + self.random.randrange(1, LEASE_TICKS - 10), worker.role))
+
+    def tick(self):
+        now = self.network.now = self.network.now + 1
+        for restart in [restart for restart in self.restarts if restart[0] <= now]:
+            self.restarts.remove(restart)
+            self._start(restart[1])
+        for sender, receiver, message in self.network.arrivals():
+            if receiver == m.FRONT and sender in self.workers:
+                self.router.receive(sender, message)
+            elif worker := self.workers.get(receiver):
+                if sender == m.FRONT or isinstance(message, m.Parcel):
+                    worker.node.receive(message)
+                worker.awake = True
+        for worker in self.workers.values():
+            if now % HEARTBEAT_TICKS == 0:
+                worker.awake = True
+                if worker.role is Role.PREFILL:
+                    self.post(worker.name, m.FRONT, m.Heartbeat())
+            # As in a real worker, one that found nothing to do sleeps until a message or its timer wakes it.
+            if worker.awake and self.random.random() < 0.8:
+                self._observer.before_step(worker)
+                worker.awake = worker.node.step()
+                self._observer.after_step(worker)
+
+    def _start(self, role):
+        name = f"{role}-{next(self._numbers)}"
+        self.workers[name] = Worker(name, role, self)
+        self._observer.started(self.workers[name])
+        self.router.worker_joined(name, role)

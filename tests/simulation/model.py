@@ -1,0 +1,78 @@
+"""A stand-in model: each slot and each row of logits is a hash of every cached slot before it."""
+
+import numpy as np
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
+
+from packhorse.engine.request import Logprobs
+from packhorse.engine.sampler import Sampler, log_probabilities
+
+VOCAB_SIZE = 32
+SLOT_BYTES = 8
+_LOGITS = np.random.default_rng(0).standard_normal((4093, VOCAB_SIZE), np.float32)
+
+
+def slot_for(context, token, salt, precision):
+    """The salt goes in so that another tenant's slot is foreign even where the tokens are the same."""
+    return xxh3_64_digest(b"%b/%d/%a/%a" % (context, token, salt, precision))
+
+
+def logits_for(context):
+    return _LOGITS[xxh3_64_intdigest(context) % len(_LOGITS)]
+
+
+class SoloRun:
+    """What a request's cache and answer must be, worked out with no pages and no engine."""
+
+    def __init__(self, request):
+        params, salt = request.params, request.cache_salt
+        self.slots, self.tokens = b"", []
+        scores: list[Logprobs] = []
+        for position, token in enumerate(request.prompt):
+            if position and params.prompt_logprobs is not None:
+                scores.append(log_probabilities(logits_for(self.slots), token, params.prompt_logprobs))
+            self.slots += slot_for(self.slots, token, salt, "prefill")
+        self.prompt_logprobs = None if params.prompt_logprobs is None else tuple(scores)
+        sampler = Sampler(request)
+        while len(self.tokens) < params.max_tokens and not params.stop_token_ids.intersection(self.tokens[-1:]):
+            self.tokens.append(sampler.draw(logits_for(self.slots)))
+            self.slots += slot_for(self.slots, self.tokens[-1], salt, "decode")
+
+
+class StandInBackend:
+    """Goes by the batch's page tables alone, as a kernel does. It looks at the plan only to know whose rows they are."""
+
+    def __init__(self, ledger, page_size, precision):
+        self.pool = np.zeros((len(ledger), page_size * SLOT_BYTES), np.uint8)
+        self._bytes = self.pool.reshape(-1).data
+        self._ledger, self._page_size, self._precision = ledger, page_size, precision
+        self.plan = {}
+        self.reads = []
+        """For each job in the last batch, all the bytes that it read."""
+
+    def run(self, batch):
+        logits, wanted = [], set(batch.logit_rows.tolist())
+        tokens, positions, stamps = batch.tokens.tolist(), batch.positions.tolist(), batch.stamps.tolist()
+        for job, (rows, table) in zip(self.plan, batch.requests(), strict=True):
+            pages = table.tolist()
+            context = self.export(pages, positions[rows.start])[: positions[rows.start] * SLOT_BYTES]
+            for row in range(rows.start, rows.stop):
+                page, slot = pages[positions[row] // self._page_size], positions[row] % self._page_size
+                where = slice(start := (page * self._page_size + slot) * SLOT_BYTES, start + SLOT_BYTES)
+                value = slot_for(context, tokens[row], job.request.cache_salt, self._precision)
+                self.store(page, where, value, stamps[row] if stamps else None)
+                context += self._bytes[where]
+                if row in wanted:
+                    logits.append(logits_for(context))
+            self.reads.append((job, context))
+        return np.array(logits, np.float32).reshape(-1, VOCAB_SIZE)
+
+    def store(self, page, where, value, stamp):
+        self._bytes[where] = value
+        if stamp is not None:
+            words = self._ledger.entries[page].data
+            words[1], words[2] = words[1] + 1, (words[2] + stamp) % 2**64
+
+    def export(self, pages, tokens):
+        size = self.pool.shape[1]
+        content = b"".join([self._bytes[page * size : (page + 1) * size] for page in pages])
+        return content[: tokens * SLOT_BYTES].ljust(len(content), b"\0")

@@ -1,0 +1,65 @@
+import logging
+from collections import Counter
+
+import pytest
+
+from tests.simulation.bugs import BUGS, BitFlipInIdlePage, Bug
+from tests.simulation.simulation import Simulation, run_seed
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def with_bug(bug, guard):
+    total = Counter()
+    for seed in range(8):
+        total.update(Simulation(seed, guard, bug).run(150))
+    return total
+
+
+def test_faults_cause_no_wrong_token_leak_hang_or_needless_abort():
+    total = Counter()
+    for seed in range(60):
+        total.update(run_seed(seed, 250))
+    # Each of these must have happened, or the run above proves less than it seems to.
+    events = ["cancelled", "preemptions", "prefix hits", "prefill deaths", "decode deaths", "leases expired"]
+    events += ["parcels lost", "parcels late", "parcels repeated", "parcels damaged", "guard: fenced", "guard: intact"]
+    assert [event for event in events if total[event] < 10] == []
+    assert total["finished"] > 0.7 * total["requests"]
+
+
+def test_a_seed_replays_exactly():
+    assert run_seed(3, 200) == run_seed(3, 200) != run_seed(4, 200)
+
+
+def test_a_failure_gives_its_seed(monkeypatch):
+    monkeypatch.setattr("packhorse.cache.pool.PagePool.release", lambda pool, owner: None)
+    with pytest.raises(AssertionError, match="--first-seed 7 --seeds 1"):
+        run_seed(7, 50)
+
+
+def test_with_no_bug_even_the_unguarded_server_is_right():
+    total = with_bug(Bug, "off")
+    assert (total["wrong outputs"], total["foreign reads"]) == (0, 0)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_gives_wrong_output_without_the_guard(bug):
+    total = with_bug(bug, "off")
+    assert total["wrong outputs"] > 0
+    assert total["foreign reads"] > 0
+
+
+@pytest.mark.parametrize(("bug", "guard"), [(bug, guard) for bug in BUGS for guard in bug.guards])
+def test_a_planted_bug_gives_none_with_it(bug, guard):
+    total = with_bug(bug, guard)
+    assert [total[problem] for problem in ("wrong outputs", "foreign reads", "leaks", "hangs")] == [0, 0, 0, 0]
+    assert total["finished"] > 0.5 * total["requests"]
+
+
+def test_only_the_full_guard_covers_idle_pages():
+    assert with_bug(BitFlipInIdlePage, "tags")["wrong outputs"] > 0
