@@ -4,6 +4,7 @@ It shares the server's cores, so while tokens arrive it only notes the time of e
 """
 
 import json
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 
 LOOPBACK = "127.0.0.1"
 SILENCE_TIMEOUT_SECONDS = 600
+ENDLESS_TOKENS = 8000
 
 
 class RequestError(Exception):
@@ -78,6 +80,16 @@ class Client:
         if len(arrivals) != new_tokens:
             raise RequestError(f"{new_tokens} tokens came in {len(arrivals)} chunks, so their times are unknown")
         return Stream(sent_at, arrivals)
+
+    def follow(self, prompt: Sequence[int], arrivals: list[float], enough: threading.Event) -> None:
+        """Notes each token's arrival, until the first one after `enough` is set."""
+        with request(self.port, "/v1/completions", self._body(prompt, ENDLESS_TOKENS) | {"stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: {") and b'"choices"' in line:
+                    arrivals.append(time.perf_counter())
+                    if enough.is_set():
+                        return
+        raise RequestError("A stream ended before the measurement did")
 
     def stream_together(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Stream]:
         with ThreadPoolExecutor(len(prompts)) as threads:

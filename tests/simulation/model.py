@@ -39,7 +39,7 @@ class SoloRun:
 
 
 class StandInBackend:
-    """Goes by the batch's page tables alone, as a kernel does. It looks at the plan only to know whose rows they are."""
+    """Goes by the batch's page tables alone, as a kernel does. The plan only tells it whose rows they are."""
 
     def __init__(self, ledger, page_size, precision):
         self.pool = np.zeros((len(ledger), page_size * SLOT_BYTES), np.uint8)
