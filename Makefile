@@ -6,13 +6,17 @@ BIN := .venv/bin
 # An editable install sees changes to Python files by itself. These need it to be made again.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test lint bench clean
+.PHONY: run test test-install lint bench clean
 
 run: .venv/installed
 	$(BIN)/packhorse serve $(MODEL) $(FLAGS)
 
 test: lint
 	$(BIN)/pytest $(FLAGS)
+
+# Builds the package and installs it into fresh environments, which takes minutes and a package index.
+test-install: .venv/installed-test
+	$(BIN)/pytest tests/packaging $(FLAGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
