@@ -1,6 +1,6 @@
 """How a model names its weights: by where they lie in a checkpoint, whatever format they are served in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -16,6 +16,8 @@ class Role(Enum):
     GENERAL = "general"
     VOCABULARY = "vocabulary"
     """The embedding table and the head."""
+    ABSORBED = "absorbed"
+    """Per-head slices of `kv_b_proj`. They cut across a quantized tensor's blocks, so they are read as floats."""
     ROUTER = "router"
 
 
@@ -34,14 +36,19 @@ class MatrixSpec:
     role: Role
     experts: tuple[tuple[Rows, ...], ...]
     """For each expert, the runs that are stacked to make its matrix. A plain matrix is a single expert."""
+    transposed: bool = False
 
     @property
     def rows(self) -> int:
-        return sum(run.count for run in self.experts[0])
+        return self._stored_shape[self.transposed]
 
     @property
     def columns(self) -> int:
-        return self.experts[0][0].shape[-1]
+        return self._stored_shape[not self.transposed]
+
+    @property
+    def _stored_shape(self) -> tuple[int, int]:
+        return sum(run.count for run in self.experts[0]), self.experts[0][0].shape[-1]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,6 +69,18 @@ class Manifest:
         """Several tensors that read the same input become one matrix, and so one product."""
         runs = tuple(Rows(name, (rows, columns), 0, rows) for name, rows in rows_by_tensor.items())
         self.matrices.append(MatrixSpec(role, (runs,)))
+        return self.matrices[-1]
+
+    def experts(self, tensors: Sequence[str], rows: int, columns: int) -> MatrixSpec:
+        """One tensor for each expert."""
+        experts = tuple((Rows(name, (rows, columns), 0, rows),) for name in tensors)
+        self.matrices.append(MatrixSpec(Role.EXPERT, experts))
+        return self.matrices[-1]
+
+    def heads(self, tensor: str, shape: tuple[int, int], heads: int, rows: range, *, transposed: bool) -> MatrixSpec:
+        """The same rows of every head, in a tensor that stacks its heads' matrices."""
+        runs = tuple((Rows(tensor, shape, head * shape[0] // heads + rows.start, len(rows)),) for head in range(heads))
+        self.matrices.append(MatrixSpec(Role.ABSORBED, runs, transposed))
         return self.matrices[-1]
 
     def fused_experts(self, tensor: str, shape: tuple[int, int, int], rows: range) -> MatrixSpec:

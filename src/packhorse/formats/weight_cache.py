@@ -30,10 +30,10 @@ from packhorse.formats.weights import LAYOUT_VERSION, TILE_ROWS, WEIGHT_FORMATS,
 logger = logging.getLogger(__name__)
 
 PRECISIONS: dict[str, dict[Role, str]] = {
-    "int4": {Role.EXPERT: "int4", Role.GENERAL: "int8", Role.VOCABULARY: "int8"},
-    "int8": {Role.EXPERT: "int8", Role.GENERAL: "int8", Role.VOCABULARY: "int8"},
-    "fp8": {Role.EXPERT: "fp8", Role.GENERAL: "fp8", Role.VOCABULARY: "bf16"},  # as in published FP8 checkpoints
-    "bf16": {Role.EXPERT: "bf16", Role.GENERAL: "bf16", Role.VOCABULARY: "bf16"},
+    "int4": {Role.EXPERT: "int4", Role.GENERAL: "int8", Role.ABSORBED: "int8", Role.VOCABULARY: "int8"},
+    "int8": {Role.EXPERT: "int8", Role.GENERAL: "int8", Role.ABSORBED: "int8", Role.VOCABULARY: "int8"},
+    "fp8": {Role.EXPERT: "fp8", Role.GENERAL: "fp8", Role.ABSORBED: "bf16", Role.VOCABULARY: "bf16"},
+    "bf16": {Role.EXPERT: "bf16", Role.GENERAL: "bf16", Role.ABSORBED: "bf16", Role.VOCABULARY: "bf16"},
 }
 
 _ALIGNMENT = 64
@@ -91,7 +91,7 @@ class WeightCache:
             self.size = self._placements[-1].end()
         # A family is one folder in one precision. Only its newest file is kept.
         self._family = f"{precision}-{_digest(str(checkpoint.folder.resolve()))}"
-        contents = [(placement.format.name, placement.spec.experts) for placement in self._placements]
+        contents = [(placement.format.name, placement.spec) for placement in self._placements]
         key = _digest((LAYOUT_VERSION, checkpoint.fingerprint(), contents))
         self.path = cache_folder() / f"{self._family}-{key}.weights"
 
@@ -147,7 +147,7 @@ def _write_atomically(path: Path, checkpoint: Checkpoint, placements: Sequence[_
 
             def convert(block: tuple[_Placement, int, range]) -> None:
                 placement, expert, rows = block
-                values = _read_stacked(checkpoint, placement.spec.experts[expert], rows)
+                values = _read_matrix(checkpoint, placement.spec, expert, rows)
                 first_tile = expert * placement.tiles + rows.start // TILE_ROWS
                 for data, (offset, size) in zip(placement.format.pack(values), placement.regions(), strict=True):
                     if os.pwrite(file.fileno(), data.tobytes(), offset + first_tile * size) != data.nbytes:
@@ -167,6 +167,12 @@ def _blocks(placement: _Placement) -> Iterator[tuple[_Placement, int, range]]:
     for expert in range(len(spec.experts)):
         for start in range(0, spec.rows, height):
             yield placement, expert, range(start, min(start + height, spec.rows))
+
+
+def _read_matrix(checkpoint: Checkpoint, spec: MatrixSpec, expert: int, rows: range) -> Floats:
+    if spec.transposed:
+        return _read_stacked(checkpoint, spec.experts[expert], range(spec.columns)).T[rows.start : rows.stop]
+    return _read_stacked(checkpoint, spec.experts[expert], rows)
 
 
 def _read_stacked(checkpoint: Checkpoint, runs: Sequence[Rows], rows: range) -> Floats:
