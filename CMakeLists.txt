@@ -14,7 +14,9 @@ nanobind_add_module(_native NOMINSIZE
   csrc/thread_pool.cpp
   csrc/ops/attention.cpp
   csrc/ops/experts.cpp
+  csrc/ops/latent.cpp
   csrc/ops/linear.cpp
+  csrc/ops/route.cpp
   csrc/ops/rows.cpp
   csrc/isa/portable.cpp
 )

@@ -30,7 +30,7 @@ const std::map<std::string, WeightFormat> kWeightFormats = {
     {"int8", WeightFormat::kInt8}, {"int4", WeightFormat::kInt4},
 };
 const std::map<std::string, CacheFormat> kCacheFormats = {
-    {"bf16", CacheFormat::kBf16}, {"fp8", CacheFormat::kFp8}, {"int8", CacheFormat::kInt8}};
+    {"f32", CacheFormat::kF32}, {"bf16", CacheFormat::kBf16}, {"fp8", CacheFormat::kFp8}, {"int8", CacheFormat::kInt8}};
 
 // A converted array would be a temporary, gone before the replay: hence noconvert wherever a pointer is kept.
 void bind_operands(nb::module_& module) {
@@ -63,13 +63,20 @@ void bind_operands(nb::module_& module) {
       .def(
           "__init__",
           [](Slab* self, Array<uint8_t, 2> pool, const std::string& format, size_t offset, int heads, int width,
-             bool token_minor, size_t strip_bytes, int page_strips) {
+             bool token_minor, size_t strip_bytes, int page_strips, float scale) {
             require(offset + heads * page_strips * strip_bytes <= pool.shape(1), "the slab is outside the page");
-            new (self) Slab{kCacheFormats.at(format), heads,         width,       token_minor,
-                            pool.data() + offset,     pool.shape(1), strip_bytes, page_strips};
+            new (self) Slab{kCacheFormats.at(format),
+                            heads,
+                            width,
+                            token_minor,
+                            pool.data() + offset,
+                            pool.shape(1),
+                            strip_bytes,
+                            page_strips,
+                            scale};
           },
           "pool"_a.noconvert(), "format"_a, "offset"_a, "heads"_a, "width"_a, "token_minor"_a, "strip_bytes"_a,
-          "page_strips"_a);
+          "page_strips"_a, "scale"_a);
 }
 
 template <class... Operands>
@@ -91,7 +98,26 @@ void bind_tape(nb::module_& module) {
       .def("select_rows", recording(select_rows))
       .def("rotate", recording(rotate))
       .def("linear", recording(linear), "x"_a, "matrix"_a, "up"_a.none(), "out"_a)
-      .def("route", recording(route))
+      .def("join", recording(join))
+      .def("head_linear", recording(head_linear))
+      .def("select_tokens", recording(select_tokens))
+      .def("attend_latent", recording(attend_latent), "queries"_a, "latents"_a, "scale"_a, "selection"_a.none(),
+           "out"_a)
+      .def(
+          "route",
+          [](Tape& tape, Tensor logits, bool sigmoid, bool normalize, float factor,
+             std::optional<Array<const float>> bias, int groups, int top_groups, Tensor routing) {
+            const auto offsets = bias ? as_span(*bias) : std::span<const float>();
+            tape.record(route(logits, {sigmoid, normalize, factor, offsets, groups, top_groups}, routing));
+          },
+          "logits"_a, "sigmoid"_a, "normalize"_a, "factor"_a, "bias"_a.noconvert().none(), "groups"_a, "top_groups"_a,
+          "routing"_a)
+      .def(
+          "layer_norm",
+          [](Tape& tape, Tensor x, Array<const float> gain, Array<const float> bias, float epsilon, Tensor out) {
+            tape.record(layer_norm(x, as_span(gain), as_span(bias), epsilon, out));
+          },
+          "x"_a, "gain"_a.noconvert(), "bias"_a.noconvert(), "epsilon"_a, "out"_a)
       .def("experts", recording(experts))
       .def("attend", recording(attend))
       .def(
@@ -102,10 +128,10 @@ void bind_tape(nb::module_& module) {
           "x"_a, "gain"_a.noconvert(), "epsilon"_a, "out"_a)
       .def(
           "compute_turns",
-          [](Tape& tape, Array<const float> frequencies, Tensor turns) {
-            tape.record(compute_turns(as_span(frequencies), turns));
+          [](Tape& tape, Array<const float> frequencies, float magnitude, Tensor turns) {
+            tape.record(compute_turns(as_span(frequencies), magnitude, turns));
           },
-          "frequencies"_a.noconvert(), "turns"_a)
+          "frequencies"_a.noconvert(), "magnitude"_a, "turns"_a)
       .def(
           "store",
           [](Tape& tape, Tensor x, Slab slab, std::optional<Array<uint64_t, 2>> ledger) {

@@ -18,6 +18,9 @@ struct Batch {
   std::span<const uint64_t> stamps;
 
   int requests() const { return int(row_starts.size()) - 1; }
+  int request_of(int row) const {
+    return int(std::upper_bound(row_starts.begin(), row_starts.end(), row) - row_starts.begin()) - 1;
+  }
   const uint32_t* pages_of(int request) const { return pages.data() + page_starts[request]; }
 };
 

@@ -10,6 +10,7 @@ struct F32 {
   using Element = float;
   static constexpr float kFactor = 1;
   static Vec load(const Element* p) { return packhorse::load(p); }
+  static Element encode(float x) { return x; }
 };
 
 // The upper half of a float32.

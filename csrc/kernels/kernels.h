@@ -62,7 +62,7 @@ struct MatmulTask {
 
 // ---- The cache. A page's bytes are described in formats/pages.py.
 
-enum class CacheFormat { kBf16, kFp8, kInt8 };
+enum class CacheFormat { kF32, kBf16, kFp8, kInt8 };
 
 struct Slab {
   CacheFormat format;
@@ -71,6 +71,7 @@ struct Slab {
   uint8_t* base;  // in page 0
   size_t page_bytes, strip_bytes;
   int page_strips;
+  float scale;  // value = element * scale, for FP8; else 1
 };
 
 // Attention is summed over spans of this many positions, which are merged in order.
@@ -95,6 +96,39 @@ static constexpr size_t attention_scratch_floats(int queries, int key_width, int
   return (3 * widest + kSpan + kLanes) * queries + (kSpan + 1) * widest;
 }
 
+// One token's query heads, on latents that are its keys and, in their first `value_width` elements, its values.
+struct LatentTask {
+  const Slab* latents;
+  const uint32_t* pages;
+  const float* positions;  // those to attend to, in order; null for the first `count`
+  int count;
+  int heads, value_width;
+  const float* queries;
+  float* output;
+  float scale;
+  float* scratch;
+};
+
+inline constexpr int kLatentSpan = 96;  // as kSpan, and a whole number of every instruction set's blocks
+
+static constexpr size_t latent_scratch_floats(int heads, int width) {
+  const size_t lanes = round_up(heads, kLanes), padded = round_up(width, kLanes);
+  return (2 * padded + kLatentSpan + 4) * lanes + kLatentSpan * padded;
+}
+
+// scores[t] = sum over h of weights[h] * relu(queries[h] . keys[t]), for the first `count` positions.
+struct IndexTask {
+  const Slab* keys;
+  const uint32_t* pages;
+  int count, heads;
+  const float* queries;
+  const float* weights;
+  float* scores;  // padded to a whole span
+  float* scratch;
+};
+
+static constexpr size_t index_scratch_floats(int heads, int width) { return size_t(kSpan) * (heads + width); }
+
 struct Kernels {
   const char* name;
   void (*quantize)(const float* x, int count, int code_offset, ActivationGroup* out);
@@ -104,6 +138,8 @@ struct Kernels {
   void (*scale_add)(const float* x, float factor, const float* addend, int count, float* out);  // addend may be null
   void (*store)(const Slab& slab, const uint32_t* pages, int position, const float* x);
   void (*attend)(const AttentionTask& task);
+  void (*attend_latent)(const LatentTask& task);
+  void (*score_index)(const IndexTask& task);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;

@@ -19,18 +19,19 @@ struct Panel {
     each([](int, int, Vec& total) { total = splat(0); });
   }
 
-  // sum[r][v] += scalars[r][k] * vectors[v][k * stride ...], for k from `begin` to `end` in order.
+  // sum[r][v] += scalars[r][k * scalar_stride] * vectors[v][k * stride ...], for k from `begin` to `end` in order.
   // Meanwhile it prefetches what lies `ahead[v]` bytes past each vector.
   template <class Codec>
   [[gnu::always_inline]] void accumulate(const float* const* scalars, const typename Codec::Element* const* vectors,
-                                         const ptrdiff_t* ahead, size_t stride, int begin, int end) {
+                                         const ptrdiff_t* ahead, size_t stride, int begin, int end,
+                                         size_t scalar_stride = 1) {
     for (ptrdiff_t k = begin; k < end; ++k) {
       Vec loaded[Vectors];
       unrolled<Vectors>([&](int v) {
         loaded[v] = Codec::load(vectors[v] + k * stride);
         if (ahead) __builtin_prefetch(reinterpret_cast<const char*>(vectors[v] + k * stride) + ahead[v]);
       });
-      each([&](int r, int v, Vec& total) { total = mul_add(splat(scalars[r][k]), loaded[v], total); });
+      each([&](int r, int v, Vec& total) { total = mul_add(splat(scalars[r][k * scalar_stride]), loaded[v], total); });
     }
   }
 };

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/index.h"
+#include "kernels/latent.h"
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
 
@@ -9,7 +11,7 @@ namespace packhorse {
 namespace {
 
 constexpr Kernels make_kernels(const char* name) {
-  return {name, quantize, matmul, read_row, norm, scale_add, store_token, attend};
+  return {name, quantize, matmul, read_row, norm, scale_add, store_token, attend, attend_latent, score_index};
 }
 
 }  // namespace

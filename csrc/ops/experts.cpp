@@ -1,28 +1,8 @@
-// Routing, and the routed experts' MLPs with the tokens grouped by expert, so that each weight is read once a step.
-#include <cmath>
-
+// The routed experts' MLPs with the tokens grouped by expert, so that each weight is read once a step.
 #include "ops/products.h"
 
 namespace packhorse {
 namespace {
-
-// Keeps the best `top` in order, by insertion. Ties go to the lower number. Any logits, NaN too, give distinct experts.
-void choose_experts(const float* logits, int count, int top, float* chosen, float* weights) {
-  for (int expert = 0; expert < count; ++expert) {
-    int place = std::min(expert, top);
-    for (; place > 0 && logits[expert] > weights[place - 1]; --place) {
-      if (place < top) chosen[place] = chosen[place - 1], weights[place] = weights[place - 1];
-    }
-    if (place < top) chosen[place] = float(expert), weights[place] = logits[expert];
-  }
-}
-
-void softmax_of_sorted(float* x, int count) {
-  const float largest = x[0];
-  float sum = 0;
-  for (int i = 0; i < count; ++i) sum += x[i] = std::exp(x[i] - largest);
-  for (int i = 0; i < count; ++i) x[i] /= sum;
-}
 
 // The pairs of a token and an expert, sorted by expert: expert e has those from starts[e] to starts[e + 1].
 class Grouping {
@@ -58,17 +38,6 @@ class Grouping {
 };
 
 }  // namespace
-
-Op route(Tensor logits, Tensor routing) {
-  const int top = routing.width / 2;
-  require(top > 0 && top <= logits.width, "route: more experts are wanted than exist");
-  return [=](const Step& step) {
-    step.each_row(logits, [&](int row) {
-      choose_experts(logits.row(row), logits.width, top, routing.row(row), routing.row(row) + top);
-      softmax_of_sorted(routing.row(row) + top, top);
-    });
-  };
-}
 
 Op experts(Tensor x, Tensor routing, Matrix gate, Matrix up, Matrix down, Tensor out) {
   require(same_layout(gate, up) && down.experts == gate.experts && down.columns == gate.rows, "experts: shapes differ");

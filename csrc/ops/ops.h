@@ -20,21 +20,36 @@ struct LedgerEntry {
 
 Op embed(Matrix table, Tensor out);
 Op norm(Tensor x, std::span<const float> gain, float epsilon, Tensor out);
+Op layer_norm(Tensor x, std::span<const float> gain, std::span<const float> bias, float epsilon, Tensor out);
 Op scale_add(Tensor x, float factor, std::optional<Tensor> addend, Tensor out);
+Op join(Tensor first, Tensor second, Tensor out);
 Op select_rows(Tensor x, Tensor out);
 
 // `turns` holds, for each token, the cosines of all frequencies and then the sines.
-Op compute_turns(std::span<const float> frequencies, Tensor turns);
-Op rotate(Tensor x, Tensor turns, Tensor out);
+Op compute_turns(std::span<const float> frequencies, float magnitude, Tensor turns);
+Op rotate(Tensor x, Tensor turns, int head_width, int start, bool interleaved, Tensor out);
 
 Op linear(Tensor x, Matrix matrix, std::optional<Matrix> up, Tensor out);
+Op head_linear(Tensor x, Matrix matrix, Tensor out);
+
+// As backends/ops.py describes it. `bias` may be empty.
+struct Router {
+  bool sigmoid, normalize;
+  float factor;
+  std::span<const float> bias;
+  int groups, top_groups;
+};
 
 // `routing` holds, for each row, the chosen experts' numbers and then their weights.
-Op route(Tensor logits, Tensor routing);
+Op route(Tensor logits, Router router, Tensor routing);
 Op experts(Tensor x, Tensor routing, Matrix gate, Matrix up, Matrix down, Tensor out);
 
 // With a ledger, it also stamps each slot that it has written.
 Op store(Tensor x, Slab slab, LedgerEntry* ledger);
 Op attend(Tensor queries, Slab keys, Slab values, float scale, Tensor out);
+
+// `selection` holds positions in rising order: as many as it is wide, or all that the row can see if those are fewer.
+Op select_tokens(Tensor queries, Tensor weights, Slab keys, Tensor selection);
+Op attend_latent(Tensor queries, Slab latents, float scale, std::optional<Tensor> selection, Tensor out);
 
 }  // namespace packhorse

@@ -1,9 +1,23 @@
 // Ops in which a row depends on nothing but that row.
 #include <cmath>
+#include <numeric>
 
 #include "ops/ops.h"
 
 namespace packhorse {
+namespace {
+
+// Pair i is the elements at i * Stride and at `gap` past that.
+template <int Stride>
+void turn_pairs(const float* x, int gap, const float* cos, const float* sin, int pairs, float* __restrict out) {
+  for (int i = 0; i < pairs; ++i) {
+    const float first = x[i * Stride], second = x[i * Stride + gap];
+    out[i * Stride] = first * cos[i] - second * sin[i];
+    out[i * Stride + gap] = second * cos[i] + first * sin[i];
+  }
+}
+
+}  // namespace
 
 Op embed(Matrix table, Tensor out) {
   require(out.width == table.columns && !out.selected, "embed: the output does not match the table");
@@ -14,9 +28,35 @@ Op embed(Matrix table, Tensor out) {
 }
 
 Op norm(Tensor x, std::span<const float> gain, float epsilon, Tensor out) {
-  require(int(gain.size()) == x.width && out.width == x.width, "norm: widths differ");
+  const int width = int(gain.size());
+  require(x.width % width == 0 && out.width == x.width, "norm: widths differ");
   return [=](const Step& step) {
-    step.each_row(out, [&](int row) { step.kernels.norm(x.row(row), gain.data(), x.width, epsilon, out.row(row)); });
+    step.each_row(out, [&](int row) {
+      for (int head = 0; head < x.width; head += width)
+        step.kernels.norm(x.row(row) + head, gain.data(), width, epsilon, out.row(row) + head);
+    });
+  };
+}
+
+Op layer_norm(Tensor x, std::span<const float> gain, std::span<const float> bias, float epsilon, Tensor out) {
+  require(int(gain.size()) == x.width && gain.size() == bias.size() && out.width == x.width, "norm: widths differ");
+  return [=](const Step& step) {
+    step.each_row(out, [&](int row) {
+      float *in = x.row(row), *result = out.row(row);
+      const float mean = float(std::accumulate(in, in + x.width, 0.0) / x.width);
+      std::transform(in, in + x.width, result, [&](float value) { return value - mean; });
+      step.kernels.norm(result, gain.data(), x.width, epsilon, result);
+      step.kernels.scale_add(bias.data(), 1, result, x.width, result);
+    });
+  };
+}
+
+Op join(Tensor first, Tensor second, Tensor out) {
+  require(out.width == first.width + second.width, "join: widths differ");
+  return [=](const Step& step) {
+    step.each_row(out, [&](int row) {
+      std::copy_n(second.row(row), second.width, std::copy_n(first.row(row), first.width, out.row(row)));
+    });
   };
 }
 
@@ -36,32 +76,33 @@ Op select_rows(Tensor x, Tensor out) {
   };
 }
 
-Op compute_turns(std::span<const float> frequencies, Tensor turns) {
+Op compute_turns(std::span<const float> frequencies, float magnitude, Tensor turns) {
   const int count = int(frequencies.size());
   require(turns.width == 2 * count, "turns: the output does not match the frequencies");
   return [=](const Step& step) {
     step.each_row(turns, [&](int row) {
       for (int i = 0; i < count; ++i) {
         const float angle = float(step.batch.positions[row]) * frequencies[i];  // in float32, as in training
-        turns.row(row)[i] = std::cos(angle);
-        turns.row(row)[count + i] = std::sin(angle);
+        turns.row(row)[i] = magnitude * std::cos(angle);
+        turns.row(row)[count + i] = magnitude * std::sin(angle);
       }
     });
   };
 }
 
-Op rotate(Tensor x, Tensor turns, Tensor out) {
-  require(out.width == x.width && x.width % turns.width == 0 && !x.selected, "rotate: the input is not whole heads");
+Op rotate(Tensor x, Tensor turns, int head_width, int start, bool interleaved, Tensor out) {
+  require(out.width == x.width && x.width % head_width == 0 && start + turns.width <= head_width && !x.selected,
+          "rotate: the input is not whole heads");
   return [=](const Step& step) {
     step.each_row(out, [&](int row) {
       const int half = turns.width / 2;
       const float *cos = turns.row(row), *sin = cos + half;
-      for (int head = 0; head < x.width; head += turns.width) {
-        const float* in = x.row(row) + head;
-        float* __restrict rotated = out.row(row) + head;
-        for (int i = 0; i < half; ++i) {
-          rotated[i] = in[i] * cos[i] - in[half + i] * sin[i];
-          rotated[half + i] = in[half + i] * cos[i] + in[i] * sin[i];
+      if (turns.width < head_width) std::copy_n(x.row(row), x.width, out.row(row));
+      for (int first = start; first < x.width; first += head_width) {
+        if (interleaved) {
+          turn_pairs<2>(x.row(row) + first, 1, cos, sin, half, out.row(row) + first);
+        } else {
+          turn_pairs<1>(x.row(row) + first, half, cos, sin, half, out.row(row) + first);
         }
       }
     });

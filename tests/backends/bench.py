@@ -1,5 +1,7 @@
 """Runs a few ops, written like a model, on the native back end and on the reference."""
 
+import itertools
+
 import numpy as np
 
 from packhorse.backends.backend import Program, host_memory
@@ -68,6 +70,12 @@ def assert_close(actual, expected, tolerance):
     assert actual.shape == expected.shape
     assert np.isfinite(expected).all()
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def in_chunks(backend, edges):
+    """One request, whose token at each position is that position, run in steps that end at these edges."""
+    chunks = (Chunk(range(start, stop), start, range(PAGES), 1) for start, stop in itertools.pairwise(edges))
+    return np.concatenate([backend.run(Batch.of([chunk])).copy() for chunk in chunks])
 
 
 def rows(tokens, start=0):

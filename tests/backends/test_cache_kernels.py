@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 
@@ -10,15 +8,17 @@ from packhorse.backends.reference import ReferenceBackend
 from packhorse.cache.ledger import FILLED, STAMP_SUM
 from packhorse.formats.numbers import BF16, E4M3
 from packhorse.formats.pages import CACHE_FORMATS, PageLayout, Slab
-from tests.backends.bench import PAGES, assert_close, rows
+from tests.backends.bench import PAGES, assert_close, in_chunks, rows
 
 each_format = pytest.mark.parametrize("cache_format", CACHE_FORMATS)
 
 
-def attention(bench, cache_format, *, heads=2, group=2, width=64, value_width=None, page_size=16, edit=None):
+def attention(
+    bench, cache_format, *, heads=2, group=2, width=64, value_width=None, page_size=16, scales=None, edit=None
+):
     """Token t has row t of three random tables as its query, key and value."""
     keys, values = Slab("k", heads, width, True), Slab("v", heads, value_width or width, False)
-    bench.layout = PageLayout([keys, values], cache_format, page_size)
+    bench.layout = PageLayout([keys, values], cache_format, page_size, scales)
     tables = [bench.normal(400, heads * size) for size in (group * width, width, values.width)]
     if edit:
         edit(*tables)
@@ -32,18 +32,13 @@ def attention(bench, cache_format, *, heads=2, group=2, width=64, value_width=No
     return forward
 
 
-def in_chunks(backend, edges, pages=range(PAGES)):
-    chunks = (Chunk(range(start, stop), start, pages, 1) for start, stop in itertools.pairwise(edges))
-    return np.concatenate([backend.run(Batch.of([chunk])).copy() for chunk in chunks])
-
-
 @each_format
 @pytest.mark.parametrize(
     "shape",
     [
         {},
         {"heads": 3, "group": 3, "page_size": 32},
-        {"heads": 1, "group": 1, "width": 6},
+        {"heads": 1, "group": 1, "width": 6, "scales": {"k": 0.013, "v": 3.7}},
         {"heads": 2, "group": 7, "width": 24, "page_size": 48},
         {"heads": 1, "group": 20, "width": 136, "value_width": 80},
     ],

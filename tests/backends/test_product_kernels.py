@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from packhorse.backends.ops import Router
 from packhorse.backends.reference.ops import ReferenceOps
 from packhorse.formats.weights import WEIGHT_FORMATS
 from tests.backends.bench import assert_close, rows
@@ -66,12 +67,34 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_only(bench, format_name, 
 @pytest.mark.parametrize(("experts", "top"), [(1, 1), (8, 2), (8, 8), (37, 5)])
 def test_route_breaks_ties_by_number(bench, experts, top):
     logits = bench.matrix(np.rint(bench.normal(30, experts) * 2))
-    bench.assert_matches(lambda ops: ops.route(ops.embed(logits), top), rows(30), tolerance=1e-6)
+    bench.assert_matches(lambda ops: ops.route(ops.embed(logits), Router(top)), rows(30), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("groups", "top_groups"), [(1, 1), (4, 2), (6, 6), (12, 3)])
+def test_route_with_bias_and_groups(bench, sigmoid, normalize, groups, top_groups):
+    logits, bias = bench.matrix(bench.normal(50, 24)), bench.vector(bench.normal(24) / 3)
+    router = Router(4, sigmoid, normalize, 2.5, bias, groups, top_groups)
+    bench.assert_matches(lambda ops: ops.route(ops.embed(logits), router), rows(50), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("format_name", ["bf16", "int8"])
+@pytest.mark.parametrize(("outputs", "inputs", "kept"), [(64, 32, 0), (21, 40, 7), (5, 3, 1)])
+@pytest.mark.parametrize("count", [1, 250])
+def test_head_linear(bench, format_name, outputs, inputs, kept, count):
+    x, heads = (
+        bench.matrix(bench.normal(250, 5 * (inputs + kept))),
+        bench.matrix(bench.normal(5, outputs, inputs), format_name),
+    )
+    bench.assert_matches(lambda ops: ops.head_linear(ops.embed(x), heads), rows(count))
 
 
 def test_route_names_real_experts_even_for_nan(bench):
     logits = bench.matrix(np.where(bench.normal(30, 8) > 0, np.float32("nan"), bench.normal(30, 8)))
-    for chosen in bench.native(lambda ops: ops.route(ops.embed(logits), 3)).run(rows(30))[:, :3]:
+    for chosen in bench.native(lambda ops: ops.route(ops.embed(logits), Router(3, groups=4, top_groups=2))).run(
+        rows(30)
+    )[:, :3]:
         assert len(set(chosen) & set(range(8))) == 3
 
 
@@ -79,7 +102,7 @@ def moe(bench, format_name, hidden, width):
     x, logits = bench.matrix(bench.normal(60, hidden)), bench.matrix(bench.normal(60, 7))
     gate, up = (bench.matrix(bench.normal(7, width, hidden) / 8, format_name) for _ in range(2))
     down = bench.matrix(bench.normal(7, hidden, width), format_name)
-    return lambda ops: ops.experts(ops.embed(x), ops.route(ops.embed(logits), 3), gate, up, down)
+    return lambda ops: ops.experts(ops.embed(x), ops.route(ops.embed(logits), Router(3)), gate, up, down)
 
 
 @each_format

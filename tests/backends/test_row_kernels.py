@@ -42,11 +42,26 @@ def test_a_view_keeps_its_buffer_from_reuse(bench):
     bench.assert_matches(forward, rows(4))
 
 
-@pytest.mark.parametrize(("heads", "width"), [(1, 2), (3, 24), (4, 64)])
-def test_rotate(bench, heads, width):
+@pytest.mark.parametrize("width", WIDTHS)
+def test_norm_of_each_head(bench, width):
+    x, gain = bench.matrix(bench.normal(9, 3 * width)), bench.vector(bench.normal(width))
+    bench.assert_matches(lambda ops: ops.norm(ops.embed(x), gain, 0.1), rows(9))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_layer_norm_and_join(bench, width):
+    x, (gain, bias) = bench.matrix(bench.normal(9, width) + 2), map(bench.vector, bench.normal(2, width))
+    bench.assert_matches(lambda ops: ops.join(ops.layer_norm(ops.embed(x), gain, bias, 0.1), ops.embed(x)), rows(9))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "width", "turned", "start"), [(1, 2, 2, 0), (4, 64, 64, 0), (3, 24, 10, 0), (3, 25, 8, 17)]
+)
+def test_rotate(bench, heads, width, turned, start, interleaved):
     x = bench.matrix(bench.normal(40, heads * width))
-    rope = Rope(np.geomspace(1, 1e-4, width // 2).astype(np.float32))
-    bench.assert_matches(lambda ops: ops.rotate(ops.embed(x), rope), rows(40, start=1400))
+    rope = Rope(np.geomspace(1, 1e-4, turned // 2).astype(np.float32), interleaved, magnitude=1.3)
+    bench.assert_matches(lambda ops: ops.rotate(ops.embed(x), rope, width, start), rows(40, start=1400))
 
 
 def test_select_rows(bench):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 from tests.support.engines import GRANITE, SMOL, load, request, run, run_alone
-from tests.support.tiny import random_prompt
+from tests.support.families import FAMILIES
+from tests.support.tiny import random_prompt, write_checkpoint
 
 
 @dataclass
@@ -25,14 +26,18 @@ class Case:
         ("tiny_moe", {}),
         ("tiny_moe", {"weights": "bf16", "kv_cache_dtype": "bf16"}),
         ("tiny_llama", {"weights": "int8"}),
+        *((family, {}) for family in FAMILIES),
+        ("glm_moe_dsa", {"weights": "fp8", "kv_cache_dtype": "int8"}),
         (SMOL, {}),
         (GRANITE, {}),
     ],
     ids=str,
 )
-def case(request):
+def case(request, tmp_path_factory):
     name, settings = request.param
     model = request.getfixturevalue(name) if name.startswith("tiny") else name
+    if name in FAMILIES:
+        model = write_checkpoint(tmp_path_factory.mktemp(name), FAMILIES[name])
     requests = make_requests()
     return Case(model, settings, requests, run_alone(load(model, **settings), requests))
 

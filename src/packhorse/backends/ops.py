@@ -16,9 +16,32 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Rope:
-    """Turns element i of each head with element i + half, by position * frequencies[i] radians."""
+    """Turns pair i by position * frequencies[i] radians, and stretches it by `magnitude`."""
 
     frequencies: Floats
+    interleaved: bool = False
+    """Whether pair i is elements 2i and 2i + 1, rather than i and i + half."""
+    magnitude: float = 1.0
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    """Experts are ranked by score plus bias, ties going to the first, and weighted by their scores alone."""
+
+    top: int
+    sigmoid: bool = False
+    """Otherwise the scores are a softmax over all experts."""
+    normalize: bool = True
+    """Whether the chosen experts' weights are made to sum to 1, before `factor` multiplies them."""
+    factor: float = 1.0
+    bias: VectorSpec | None = None
+    groups: int = 1
+    top_groups: int = 1
+    """Only experts in so many groups may be chosen. A group ranks by the sum of its two best."""
 
 
 class Ops(Protocol[T]):
@@ -28,7 +51,9 @@ class Ops(Protocol[T]):
         """The table's row for each token."""
 
     def norm(self, x: T, gain: VectorSpec, epsilon: float) -> T:
-        """RMS norm."""
+        """RMS norm, of each run of values that is as long as the gain: a whole row, or one head."""
+
+    def layer_norm(self, x: T, gain: VectorSpec, bias: VectorSpec, epsilon: float) -> T: ...
 
     def scale(self, x: T, factor: float) -> T: ...
 
@@ -38,12 +63,19 @@ class Ops(Protocol[T]):
     def columns(self, x: T, start: int, stop: int) -> T:
         """A view, which costs nothing."""
 
+    def join(self, first: T, second: T) -> T:
+        """Side by side."""
+
     def linear(self, x: T, matrix: MatrixSpec, bias: VectorSpec | None = None) -> T: ...
 
     def gated_linear(self, x: T, gate: MatrixSpec, up: MatrixSpec) -> T:
         """silu(linear(x, gate)) * linear(x, up)"""
 
-    def rotate(self, x: T, rope: Rope) -> T: ...
+    def head_linear(self, x: T, matrices: MatrixSpec) -> T:
+        """Each head's first values go through that head's matrix. Any others follow unchanged."""
+
+    def rotate(self, x: T, rope: Rope, head_width: int, start: int = 0) -> T:
+        """Turn `rope.width` values in each head, from `start` on, and keep the rest."""
 
     def store(self, x: T, slab: Slab) -> None:
         """Write each row to its token's slot. The store to a page's last slab completes the slot, and stamps it."""
@@ -51,8 +83,17 @@ class Ops(Protocol[T]):
     def attend(self, queries: T, keys: Slab, values: Slab, scale: float) -> T:
         """Causal grouped-query attention over the cache alone, so this step's keys and values must be stored first."""
 
-    def route(self, logits: T, top: int) -> T:
-        """Choose the `top` best experts (in a tie, the first), weighted by a softmax. Only `experts` reads this."""
+    def select_tokens(self, queries: T, weights: T, keys: Slab, top: int) -> T:
+        """The `top` visible tokens with the highest sum, over heads, of weight * relu(query . key).
+
+        In a tie the earlier token wins. Only `attend_latent` reads the result.
+        """
+
+    def attend_latent(self, queries: T, latents: Slab, value_width: int, scale: float, selection: T | None) -> T:
+        """As `attend`, where a token's one latent is every head's key, and its first `value_width` values the value."""
+
+    def route(self, logits: T, router: Router) -> T:
+        """Each row's experts and their weights. Only `experts` reads the result."""
 
     def experts(self, x: T, routing: T, gate: MatrixSpec, up: MatrixSpec, down: MatrixSpec) -> T:
         """The weighted sum of the chosen experts' gated MLPs."""

@@ -70,6 +70,8 @@ class Blueprint:
             guarded=settings.kv_guard != "off",
             prefills=prefills,
         )
+        if skipped := self.model.skipped_parts(self.checkpoint.tensors):
+            logger.info("Skipping %s", ", ".join(skipped))
         weights = self.weights.load(self.threads)
         try:
             ledger = Ledger(pool.pages)

@@ -1,4 +1,4 @@
-"""The bytes of a cache page (the kernels' side is csrc/kernels/attention.h).
+"""The bytes of a cache page (the kernels' side is csrc/kernels/strips.h).
 
 A page holds everything that the model caches for its tokens, in all layers, so the pool, the prefix index and the
 guard never look inside one. It is [slab][head][strip], where a strip is 16 tokens: [token][width] elements, or
@@ -6,46 +6,56 @@ guard never look inside one. It is [slab][head][strip], where a strip is 16 toke
 In int8, 16 float32 scales follow the elements, one for each token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packhorse.formats.numbers import BF16, E4M3, INT8, Bytes, Floats, divide_or_zero, to_e4m3
+from packhorse.formats.numbers import BF16, E4M3, F32, INT8, Bytes, Floats, divide_or_zero, to_e4m3
 
 STRIP_TOKENS = 16
 _SCALE_BYTES = 4
 
-CACHE_FORMATS: dict[str, np.dtype[Any]] = {"fp8": E4M3, "bf16": BF16, "int8": INT8}
+CACHE_FORMATS: dict[str, np.dtype[Any]] = {"fp8": E4M3, "bf16": BF16, "int8": INT8, "f32": F32}
+"""No flag offers f32. It lets a model be compared with another implementation free of rounding."""
 
 Indices = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class Slab:
-    """One kind of cached vector in one layer: keys or values, and just as well a latent or an indexer's keys."""
+    """One kind of cached vector in one layer: keys, values, a latent, or an indexer's keys."""
 
     name: str
     heads: int
     width: int
     token_minor: bool
+    scale_name: str | None = None
+    """What a checkpoint would call this slab's FP8 scale."""
 
 
 class PageLayout:
-    def __init__(self, slabs: Sequence[Slab], cache_format: str, page_size: int) -> None:
+    def __init__(
+        self, slabs: Sequence[Slab], cache_format: str, page_size: int, scales: Mapping[str, float] | None = None
+    ) -> None:
+        """`scales` goes by slab name. In fp8, value = element * scale; a slab that has none has 1."""
         if page_size <= 0 or page_size % STRIP_TOKENS:
             raise ValueError(f"a page holds whole strips of {STRIP_TOKENS} tokens, not {page_size} tokens")
         self.slabs = tuple(slabs)
         self.format = cache_format
         self.page_size = page_size
+        self.scales = dict(scales or {}) if cache_format == "fp8" else {}
         self._dtype = CACHE_FORMATS[cache_format]
         self.offsets: dict[Slab, int] = {}
         self.page_bytes = 0
         for slab in slabs:
             self.offsets[slab] = self.page_bytes
             self.page_bytes += self._slab_bytes(slab)
+
+    def scale(self, slab: Slab) -> float:
+        return self.scales.get(slab.name, 1.0)
 
     def strip_bytes(self, slab: Slab) -> int:
         return STRIP_TOKENS * (slab.width * self._dtype.itemsize + (_SCALE_BYTES if self._dtype == INT8 else 0))
@@ -59,13 +69,14 @@ class PageLayout:
             scales[where] = sizes = np.where(np.isfinite(peaks), peaks / np.float32(127), np.float32("nan"))
             codes[where] = np.clip(np.rint(divide_or_zero(values, sizes)), -127, 127)
         else:
-            codes[where] = to_e4m3(values) if self._dtype == E4M3 else values
+            codes[where] = to_e4m3(values / np.float32(self.scale(slab))) if self._dtype == E4M3 else values
 
     def read(self, pool: Bytes, slab: Slab, pages: Indices, slots: Indices) -> Floats:
         where = _index(pages, slots)
         codes, scales = self._views(pool, slab)
         values: Floats = codes[where].astype(np.float32)
-        return values * scales[where] if self._dtype == INT8 else values
+        values *= scales[where] if self._dtype == INT8 else np.float32(self.scale(slab))
+        return values
 
     def export(self, pool: Bytes, pages: Sequence[int], tokens: int, target: "PageLayout") -> bytes:
         """The first `tokens` slots of these pages, as pages of another format.
@@ -76,7 +87,10 @@ class PageLayout:
         indices, slots = np.divmod(np.arange(tokens), self.page_size)
         sources = np.asarray(pages)[indices]
         for slab in self.slabs:
-            if target.format == self.format:  # quantizing twice could move a scale
+            if (target.format, target.scale(slab)) == (
+                self.format,
+                self.scale(slab),
+            ):  # quantizing twice could move a scale
                 for source, copy in zip(self._views(pool, slab), self._views(out, slab), strict=True):
                     copy[_index(indices, slots)] = source[_index(sources, slots)]
             else:

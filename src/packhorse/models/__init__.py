@@ -5,11 +5,25 @@ from pathlib import Path
 
 from packhorse.errors import CheckpointError
 from packhorse.models.config import Config
+from packhorse.models.deepseek_v3 import DeepseekV3, kimi_k25
+from packhorse.models.glm import Glm4Moe, Glm4MoeLite, GlmMoeDsa
 from packhorse.models.granitemoe import GraniteMoe
 from packhorse.models.llama import Llama
 from packhorse.models.model import Model
+from packhorse.models.qwen3 import Qwen3, Qwen3Moe
 
-ARCHITECTURES: dict[str, Callable[[Config], Model]] = {"granitemoe": GraniteMoe, "llama": Llama}
+ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
+    "deepseek_v3": DeepseekV3,
+    "glm4_moe": Glm4Moe,
+    "glm4_moe_lite": Glm4MoeLite,
+    "glm_moe_dsa": GlmMoeDsa,
+    "granitemoe": GraniteMoe,
+    "kimi_k2": DeepseekV3,
+    "kimi_k25": kimi_k25,
+    "llama": Llama,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+}
 
 
 def define_model(folder: Path) -> Model:

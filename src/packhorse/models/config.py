@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,9 @@ class Config:
     def size(self, name: str, default: int | None = None) -> int:
         return int(self._get(name, default, "a positive integer", lambda value: type(value) is int and value > 0))
 
+    def count(self, name: str, default: int | None = None) -> int:
+        return int(self._get(name, default, "a whole number", lambda value: type(value) is int and value >= 0))
+
     def number(self, name: str, default: float | None = None) -> float:
         def is_positive(value: Any) -> bool:
             return type(value) in (int, float) and 0 < value < math.inf
@@ -38,6 +41,20 @@ class Config:
 
     def text(self, name: str, default: str | None = None) -> str:
         return str(self._get(name, default, "a string", lambda value: isinstance(value, str)))
+
+    def items(self, name: str) -> list[Any]:
+        return list(self._get(name, [], "a list", lambda value: isinstance(value, list | str)))
+
+    def per_layer(self, name: str, depth: int, kinds: Sequence[str]) -> list[str]:
+        """One of `kinds` for each layer, or nothing if the field is absent. Extra layers may be listed too."""
+        items = self.items(name)
+        if items and (len(items) < depth or not all(item in kinds for item in items)):
+            raise self.error(name, f"does not give one of {', '.join(kinds)} for each of the {depth} layers")
+        return items[:depth]
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        absent = {name: value for name, value in defaults.items() if self.fields.get(name) is None}
+        return Config(self.path, {**self.fields, **absent}, self.prefix)
 
     def section(self, name: str) -> "Config":
         fields = self._get(name, {}, "an object", lambda value: isinstance(value, dict))

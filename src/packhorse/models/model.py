@@ -1,6 +1,8 @@
 """What every architecture has in common."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from packhorse.backends.ops import Ops, T
 from packhorse.formats.pages import Slab
@@ -11,18 +13,30 @@ from packhorse.models.config import Config
 class Model(ABC):
     """Building a model declares its weights in `manifest` and what it caches in `slabs`. It holds no numbers."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, prefix: str = "") -> None:
+        """`prefix` starts every tensor's name, where the language model is only part of a checkpoint."""
+        self.config, self.prefix = config, prefix
         self.vocab_size = config.size("vocab_size")
         self.hidden_size = config.size("hidden_size")
+        self.depth = config.size("num_hidden_layers")
         self.max_positions = config.size("max_position_embeddings")
         self.manifest = Manifest()
         self.slabs: list[Slab] = []
 
-    def cache(self, name: str, heads: int, width: int, *, token_minor: bool) -> Slab:
+    def cache(self, slab: Slab) -> Slab:
         """Declare slabs in the order in which `forward` stores to them."""
-        self.slabs.append(Slab(name, heads, width, token_minor))
-        return self.slabs[-1]
+        self.slabs.append(slab)
+        return slab
+
+    def skipped_parts(self, tensors: Iterable[str]) -> list[str]:
+        """What a checkpoint with these tensors holds that is left out on purpose."""
+        layer, parts = re.compile(rf"{re.escape(self.prefix)}model\.layers\.(\d+)\."), set()
+        for name in tensors:
+            if not name.startswith(self.prefix):
+                parts.add(f"{name.removeprefix('model.').partition('.')[0]} (only text is served)")
+            elif (match := layer.match(name)) and int(match[1]) >= self.depth:
+                parts.add(f"layer {match[1]} (past num_hidden_layers: an extra prediction layer)")
+        return sorted(parts)
 
     @abstractmethod
     def forward(self, ops: Ops[T], /) -> T:

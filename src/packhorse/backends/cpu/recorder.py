@@ -8,7 +8,7 @@ import numpy as np
 
 from packhorse.backends.backend import Program
 from packhorse.backends.cpu import _native
-from packhorse.backends.ops import Rope
+from packhorse.backends.ops import Rope, Router
 from packhorse.formats.numbers import Bytes, Floats, round_up
 from packhorse.formats.pages import STRIP_TOKENS, Slab
 from packhorse.formats.specs import MatrixSpec, VectorSpec
@@ -47,6 +47,11 @@ class Recorder:
         self._tape.norm(x.native, self._program.weights.vectors[gain], epsilon, out.native)
         return out
 
+    def layer_norm(self, x: Tensor, gain: VectorSpec, bias: VectorSpec, epsilon: float) -> Tensor:
+        out, vectors = self._new(x.width, x.selected), self._program.weights.vectors
+        self._tape.layer_norm(x.native, vectors[gain], vectors[bias], epsilon, out.native)
+        return out
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         out = self._new(x.width, x.selected)
         self._tape.scale_add(x.native, factor, None, out.native)
@@ -59,6 +64,11 @@ class Recorder:
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return Tensor(x.rows[:, start:stop], x.selected, parent=x)
+
+    def join(self, first: Tensor, second: Tensor) -> Tensor:
+        out = self._new(first.width + second.width, first.selected)
+        self._tape.join(first.native, second.native, out.native)
+        return out
 
     def linear(self, x: Tensor, matrix: MatrixSpec, bias: VectorSpec | None = None) -> Tensor:
         out = self._new(matrix.rows, x.selected)
@@ -73,12 +83,17 @@ class Recorder:
         self._tape.linear(x.native, self._matrix(gate), self._matrix(up), out.native)
         return out
 
-    def rotate(self, x: Tensor, rope: Rope) -> Tensor:
+    def head_linear(self, x: Tensor, matrices: MatrixSpec) -> Tensor:
+        out = self._new(x.width + len(matrices.experts) * (matrices.rows - matrices.columns), x.selected)
+        self._tape.head_linear(x.native, self._matrix(matrices), out.native)
+        return out
+
+    def rotate(self, x: Tensor, rope: Rope, head_width: int, start: int = 0) -> Tensor:
         if rope not in self._turns:  # sines and cosines are computed once a step, for all layers
-            self._turns[rope] = self._new(2 * len(rope.frequencies), selected=False)
-            self._tape.compute_turns(rope.frequencies, self._turns[rope].native)
+            self._turns[rope] = self._new(rope.width, selected=False)
+            self._tape.compute_turns(rope.frequencies, rope.magnitude, self._turns[rope].native)
         out = self._new(x.width, x.selected)
-        self._tape.rotate(x.native, self._turns[rope].native, out.native)
+        self._tape.rotate(x.native, self._turns[rope].native, head_width, start, rope.interleaved, out.native)
         return out
 
     def store(self, x: Tensor, slab: Slab) -> None:
@@ -90,9 +105,32 @@ class Recorder:
         self._tape.attend(queries.native, self._slab(keys), self._slab(values), scale, out.native)
         return out
 
-    def route(self, logits: Tensor, top: int) -> Tensor:
-        out = self._new(2 * top, logits.selected)
-        self._tape.route(logits.native, out.native)
+    def select_tokens(self, queries: Tensor, weights: Tensor, keys: Slab, top: int) -> Tensor:
+        out = self._new(top, selected=False)
+        self._tape.select_tokens(queries.native, weights.native, self._slab(keys), out.native)
+        return out
+
+    def attend_latent(
+        self, queries: Tensor, latents: Slab, value_width: int, scale: float, selection: Tensor | None
+    ) -> Tensor:
+        out = self._new(queries.width // latents.width * value_width, selected=False)
+        positions = selection.native if selection else None
+        self._tape.attend_latent(queries.native, self._slab(latents), scale, positions, out.native)
+        return out
+
+    def route(self, logits: Tensor, router: Router) -> Tensor:
+        out = self._new(2 * router.top, logits.selected)
+        bias = self._program.weights.vectors[router.bias] if router.bias else None
+        self._tape.route(
+            logits.native,
+            router.sigmoid,
+            router.normalize,
+            router.factor,
+            bias,
+            router.groups,
+            router.top_groups,
+            out.native,
+        )
         return out
 
     def experts(self, x: Tensor, routing: Tensor, gate: MatrixSpec, up: MatrixSpec, down: MatrixSpec) -> Tensor:
@@ -131,6 +169,7 @@ class Recorder:
             token_minor=slab.token_minor,
             strip_bytes=layout.strip_bytes(slab),
             page_strips=layout.page_size // STRIP_TOKENS,
+            scale=layout.scale(slab),
         )
 
 

@@ -1,10 +1,12 @@
 """Each op as its equation."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from packhorse.backends.backend import Program
 from packhorse.backends.batch import Batch
-from packhorse.backends.ops import Rope
+from packhorse.backends.ops import Rope, Router
 from packhorse.formats.numbers import Bytes, Floats
 from packhorse.formats.pages import Slab
 from packhorse.formats.specs import MatrixSpec, VectorSpec
@@ -19,8 +21,12 @@ class ReferenceOps:
         return self.weights.matrices[table].take_rows(self.batch.tokens)
 
     def norm(self, x: Floats, gain: VectorSpec, epsilon: float) -> Floats:
-        size: Floats = np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + np.float32(epsilon))
-        return x / size * self.weights.vectors[gain]
+        heads = x.reshape(-1, len(self.weights.vectors[gain]))
+        size: Floats = np.sqrt(np.square(heads).mean(axis=-1, keepdims=True) + np.float32(epsilon))
+        return (heads / size * self.weights.vectors[gain]).reshape(x.shape)
+
+    def layer_norm(self, x: Floats, gain: VectorSpec, bias: VectorSpec, epsilon: float) -> Floats:
+        return self.norm(x - x.mean(axis=-1, keepdims=True), gain, epsilon) + self.weights.vectors[bias]
 
     def scale(self, x: Floats, factor: float) -> Floats:
         return x * np.float32(factor)
@@ -30,6 +36,9 @@ class ReferenceOps:
 
     def columns(self, x: Floats, start: int, stop: int) -> Floats:
         return x[:, start:stop]
+
+    def join(self, first: Floats, second: Floats) -> Floats:
+        return np.hstack([first, second])
 
     def linear(self, x: Floats, matrix: MatrixSpec, bias: VectorSpec | None = None) -> Floats:
         product = self.product(x, matrix, 0)
@@ -43,11 +52,20 @@ class ReferenceOps:
     def product(self, x: Floats, matrix: MatrixSpec, expert: int) -> Floats:
         return x @ self.weights.matrices[matrix].values(expert).T
 
-    def rotate(self, x: Floats, rope: Rope) -> Floats:
+    def head_linear(self, x: Floats, matrices: MatrixSpec) -> Floats:
+        parts = []
+        for number, head in enumerate(np.hsplit(x, len(matrices.experts))):
+            parts += [self.product(head[:, : matrices.columns], matrices, number), head[:, matrices.columns :]]
+        return np.hstack(parts)
+
+    def rotate(self, x: Floats, rope: Rope, head_width: int, start: int = 0) -> Floats:
         angles = self.batch.positions.astype(np.float32)[:, None, None] * rope.frequencies
-        first, second = np.split(x.reshape(len(x), -1, 2 * len(rope.frequencies)), 2, axis=-1)
-        cos, sin = np.cos(angles), np.sin(angles)
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).reshape(x.shape)
+        cos, sin = np.cos(angles) * np.float32(rope.magnitude), np.sin(angles) * np.float32(rope.magnitude)
+        heads = x.reshape(len(x), -1, head_width).copy()
+        turned = heads[..., start : start + rope.width]
+        first, second = (turned[..., 0::2], turned[..., 1::2]) if rope.interleaved else np.split(turned, 2, axis=-1)
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+        return heads.reshape(x.shape)
 
     def store(self, x: Floats, slab: Slab) -> None:
         for rows, table in self.batch.requests():
@@ -58,20 +76,51 @@ class ReferenceOps:
 
     def attend(self, queries: Floats, keys: Slab, values: Slab, scale: float) -> Floats:
         grouped = queries.reshape(len(queries), keys.heads, -1, keys.width)
-        mixed = np.empty((*grouped.shape[:-1], values.width), np.float32)
+        mixed = [
+            _softmax(q @ k.transpose(1, 2, 0) * np.float32(scale)) @ v.swapaxes(0, 1)
+            for q, k, v in zip(grouped, self._visible(keys), self._visible(values), strict=True)
+        ]
+        return np.reshape(mixed, (len(queries), -1))
+
+    def select_tokens(self, queries: Floats, weights: Floats, keys: Slab, top: int) -> Floats:
+        """Positions in rising order, and -1 where there are too few."""
+        selection = np.full((len(queries), top), -1, np.float32)
+        for row, k in enumerate(self._visible(keys)):
+            scores = weights[row] @ np.maximum(queries[row].reshape(-1, keys.width) @ k[:, 0].T, 0)
+            best = np.argsort(-np.where(np.isnan(scores), np.inf, scores), kind="stable")[:top]  # NaN must show
+            selection[row, : len(best)] = np.sort(best)
+        return selection
+
+    def attend_latent(
+        self, queries: Floats, latents: Slab, value_width: int, scale: float, selection: Floats | None
+    ) -> Floats:
+        mixed = []
+        for row, visible in enumerate(self._visible(latents)):
+            seen = visible[:, 0] if selection is None else visible[selection[row, : len(visible)].astype(int), 0]
+            heads = queries[row].reshape(-1, latents.width)
+            mixed.append(_softmax(heads @ seen.T * np.float32(scale)) @ seen[:, :value_width])
+        return np.reshape(mixed, (len(queries), -1))
+
+    def _visible(self, slab: Slab) -> Iterator[Floats]:
+        """For each row, the [token, head, width] of its request's cache, up to its own position."""
         for rows, table in self.batch.requests():
             indices, slots = np.divmod(np.arange(self.batch.positions[rows][-1] + 1), self.layout.page_size)
-            k = self.layout.read(self.pool, keys, table[indices], slots).transpose(1, 2, 0)  # [head, width, token]
-            v = self.layout.read(self.pool, values, table[indices], slots).swapaxes(0, 1)  # [head, token, width]
-            for row in range(rows.start, rows.stop):
-                seen = self.batch.positions[row] + 1
-                mixed[row] = _softmax(grouped[row] @ k[..., :seen] * np.float32(scale)) @ v[:, :seen]
-        return mixed.reshape(len(queries), -1)
+            cached = self.layout.read(self.pool, slab, table[indices], slots)
+            yield from (cached[: position + 1] for position in self.batch.positions[rows])
 
-    def route(self, logits: Floats, top: int) -> Floats:
+    def route(self, logits: Floats, router: Router) -> Floats:
         """The chosen experts' numbers, then their weights."""
-        chosen = np.argsort(-logits, axis=-1, kind="stable")[:, :top]
-        return np.hstack([chosen.astype(np.float32), _softmax(np.take_along_axis(logits, chosen, axis=-1))])
+        scores = 1 / (1 + np.exp(-logits)) if router.sigmoid else _softmax(logits)
+        ranks = scores + (self.weights.vectors[router.bias] if router.bias else 0)
+        grouped = ranks.reshape(len(ranks), router.groups, ranks.shape[1] // router.groups)
+        worth = np.sort(grouped, axis=-1)[..., -2:].sum(axis=-1)
+        losers = np.argsort(-worth, axis=-1, kind="stable")[:, router.top_groups :]
+        grouped[np.arange(len(ranks))[:, None], losers] = -np.inf
+        chosen = np.argsort(-ranks, axis=-1, kind="stable")[:, : router.top]
+        weights = np.take_along_axis(scores, chosen, axis=-1)
+        if router.normalize:
+            weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+        return np.hstack([chosen, weights * router.factor], dtype=np.float32, casting="unsafe")
 
     def experts(self, x: Floats, routing: Floats, gate: MatrixSpec, up: MatrixSpec, down: MatrixSpec) -> Floats:
         chosen, weights = np.split(routing, 2, axis=-1)

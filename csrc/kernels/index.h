@@ -1,0 +1,40 @@
+// The sparse indexer's scores: how much each cached token matters to one query token.
+#pragma once
+
+#include "kernels/strips.h"
+
+namespace packhorse {
+namespace {
+
+template <class Codec>
+void score_index_with(const IndexTask& task) {
+  const Slab& slab = *task.keys;
+  const int last = (task.count - 1) / kLanes;
+  float *dots = task.scratch, *widened = dots + task.heads * kSpan;
+  for (int start = 0; start < task.count; start += kSpan) {
+    const int tokens = lesser(task.count - start, kSpan);
+    Strips keys(slab, task.pages, 0, start / kLanes, last);
+    keys.prefetch_while_reading(Strips(slab, task.pages, 0, (start + kSpan) / kLanes, last));
+    const Strips stored = keys;
+    keys.widen<Codec>(ceil_div(tokens, kLanes), slab.width, widened);
+    for (int head = 0; head < task.heads; head += kQueries) {
+      with_constant<kQueries>(task.heads - head, [&]<int Queries>() {
+        score<F32, Queries>(task.queries + head * slab.width, slab.width, keys, tokens, dots + head * kSpan);
+      });
+    }
+    for (int first = 0; first < tokens; first += kLanes) {
+      Vec sum = splat(0);
+      for (int head = 0; head < task.heads; ++head)
+        sum = mul_add(splat(task.weights[head]), max(splat(0), load(dots + head * kSpan + first)), sum);
+      store(task.scores + start + first, sum * splat(Codec::kFactor * slab.scale));
+    }
+    apply_scales<Codec>(stored, slab.width, tokens, task.scores + start);  // they are positive, so relu lets them out
+  }
+}
+
+void score_index(const IndexTask& task) {
+  with_codec(task.keys->format, [&]<class Codec>(Codec) { score_index_with<Codec>(task); });
+}
+
+}  // namespace
+}  // namespace packhorse

@@ -1,0 +1,121 @@
+// A cache page's strips: finding them, writing a token into one, and scoring queries against them.
+#pragma once
+
+#include "kernels/panel.h"
+
+namespace packhorse {
+namespace {
+
+constexpr int kSpanStrips = kSpan / kLanes;
+
+template <class Function>
+inline void with_codec(CacheFormat format, Function function) {
+  switch (format) {
+    case CacheFormat::kF32: return function(F32{});
+    case CacheFormat::kBf16: return function(Bf16{});
+    case CacheFormat::kFp8: return function(E4m3{});
+    case CacheFormat::kInt8: return function(Int8{});
+  }
+}
+
+// Whether a strip's elements are followed by a float32 scale for each of its tokens.
+template <class Codec>
+constexpr bool kHasScales = false;
+template <>
+constexpr bool kHasScales<Int8> = true;
+
+inline float int8_scale(const float* x, int count) {
+  Vec peak = splat(0), zeros = splat(0);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec v = load_first(x + i, count - i);
+    peak = max(peak, magnitude(v));
+    zeros = zeros + (v - v);  // NaN unless every value is finite
+  }
+  return lane_max(peak) / 127 + lane_sum(zeros);
+}
+
+// `strip` counts from the request's first token.
+inline uint8_t* find_strip(const Slab& slab, const uint32_t* pages, int head, int strip) {
+  return slab.base + pages[strip / slab.page_strips] * slab.page_bytes +
+         (head * slab.page_strips + strip % slab.page_strips) * slab.strip_bytes;
+}
+
+void store_token(const Slab& slab, const uint32_t* pages, int position, const float* x) {
+  with_codec(slab.format, [&]<class Codec>(Codec) {
+    using Element = typename Codec::Element;
+    const int lane = position % kLanes, width = slab.width, stride = slab.token_minor ? kLanes : 1;
+    for (int head = 0; head < slab.heads; ++head, x += width) {
+      auto* out = reinterpret_cast<Element*>(find_strip(slab, pages, head, position / kLanes));
+      float scale = slab.scale;
+      if constexpr (kHasScales<Codec>)
+        scale = reinterpret_cast<float*>(out + kLanes * width)[lane] = int8_scale(x, width);
+      out += slab.token_minor ? lane : lane * width;
+      for (int first = 0; first < width; first += 64) {  // encoded apart from the scatter, so that it vectorizes
+        const int count = lesser(64, width - first);
+        Element codes[64];
+        for (int i = 0; i < count; ++i) codes[i] = Codec::encode(scale == 0 ? 0 : x[first + i] / scale);
+        for (int i = 0; i < count; ++i) out[(first + i) * stride] = codes[i];
+      }
+    }
+  });
+}
+
+// One head's keys or values in one span.
+struct Strips {
+  const uint8_t* at[kSpanStrips];
+  ptrdiff_t ahead[kSpanStrips] = {};  // from each strip to one that is needed soon
+
+  // Strips past `last` repeat it, so that blocks of strips need no remainder case.
+  Strips(const Slab& slab, const uint32_t* pages, int head, int first, int last) {
+    for (int s = 0; s < kSpanStrips; ++s) at[s] = find_strip(slab, pages, head, lesser(first + s, last));
+  }
+
+  void prefetch_while_reading(const Strips& next) {
+    for (int s = 0; s < kSpanStrips; ++s) ahead[s] = next.at[s] - at[s];
+  }
+
+  // Widening is exact, so doing it once for many queries changes no result.
+  template <class Codec>
+  void widen(int count, int width, float* out) {
+    for (int s = 0; s < count; ++s, out += kLanes * width) {
+      const auto* in = reinterpret_cast<const typename Codec::Element*>(at[s]);
+      for (int i = 0; i < kLanes * width; i += kLanes) {
+        store(out + i, Codec::load(in + i));
+        __builtin_prefetch(reinterpret_cast<const char*>(in + i) + ahead[s]);
+      }
+      at[s] = reinterpret_cast<const uint8_t*>(out);
+    }
+    for (int s = count; s < kSpanStrips; ++s) at[s] = at[count - 1];
+  }
+};
+
+template <class Codec>
+constexpr bool kFromMemory = sizeof(typename Codec::Element) < sizeof(float);
+
+// scores[q][t] = queries[q] . keys[t], for at least the first `tokens` of the span.
+template <class Codec, int Queries>
+[[gnu::noinline, gnu::flatten]] void score(const float* queries, int width, const Strips& keys, int tokens,
+                                           float* scores) {
+  const float* rows[Queries];
+  unrolled<Queries>([&](int q) { rows[q] = queries + q * width; });
+  for (int first = 0; first * kLanes < tokens; first += kAttentionVectors) {
+    const typename Codec::Element* strips[kAttentionVectors];
+    unrolled<kAttentionVectors>([&](int v) { strips[v] = reinterpret_cast<decltype(+*strips)>(keys.at[first + v]); });
+    Panel<Queries, kAttentionVectors> panel;
+    panel.clear();
+    panel.template accumulate<Codec>(rows, strips, kFromMemory<Codec> ? keys.ahead + first : nullptr, kLanes, 0, width);
+    panel.each([&](int q, int v, Vec& total) { store(scores + q * kSpan + (first + v) * kLanes, total); });
+  }
+}
+
+// A token's scale multiplies its one score or share, instead of all its elements.
+template <class Codec>
+inline void apply_scales(const Strips& strips, int width, int tokens, float* scores) {
+  if constexpr (kHasScales<Codec>) {
+    for (int s = 0; s * kLanes < tokens; ++s, scores += kLanes)
+      store(scores, load(scores) * load(reinterpret_cast<const float*>(strips.at[s] + kLanes * width)));
+  }
+}
+
+}  // namespace
+}  // namespace packhorse

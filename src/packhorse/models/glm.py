@@ -1,0 +1,65 @@
+"""The GLM family. All have DeepSeek-V3's experts, and they differ in their attention."""
+
+from typing import Any, ClassVar
+
+from packhorse.backends.ops import Ops, T
+from packhorse.models.attention import GroupedQueryAttention
+from packhorse.models.blocks import Block
+from packhorse.models.config import Config
+from packhorse.models.deepseek_v3 import DeepseekV3
+from packhorse.models.latent_attention import LatentAttention
+
+_DEFAULTS = {"rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+
+
+class Glm4Moe(DeepseekV3):
+    """GLM-4.5 to 4.7: grouped queries, with half of each head rotated."""
+
+    defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {"partial_rotary_factor": 0.5}
+
+    def attention(self, name: str, index: int) -> Block:
+        return GroupedQueryAttention(
+            self, name, head_norms=self.config.flag("use_qk_norm", False), output_bias=False, partial_rope=True
+        )
+
+
+class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash: latent attention."""
+
+    defaults: ClassVar[dict[str, Any]] = _DEFAULTS
+
+
+class GlmMoeDsa(DeepseekV3):
+    """GLM-5: latent attention over the tokens that an indexer selects. In GLM-5.2 most layers reuse a selection."""
+
+    defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {"first_k_dense_replace": 3}
+
+    def __init__(self, config: Config) -> None:
+        self._indexed = _indexed_layers(config)
+        self._attentions: list[LatentAttention] = []
+        super().__init__(config)
+
+    def attention(self, name: str, index: int) -> Block:
+        self._attentions.append(LatentAttention(self, name, indexed=self._indexed[index]))
+        return self._attentions[-1]
+
+    def forward(self, ops: Ops[T], /) -> T:
+        x = ops.embed(self.table)
+        selection: T | None = None
+        for layer, attention in zip(self.layers, self._attentions, strict=True):
+            branch, selection = attention.sparse(ops, layer.input_norm(ops, x), selection)
+            x = ops.add(x, branch)
+            x = ops.add(x, layer.mlp(ops, layer.post_attention_norm(ops, x)))
+        return self.logits(ops, x)
+
+
+def _indexed_layers(config: Config) -> list[bool]:
+    """Which layers have an indexer of their own. Configs say so in one of three ways."""
+    depth = config.size("num_hidden_layers")
+    for field in ("indexer_types", "index_topk_pattern"):
+        if kinds := config.per_layer(field, depth, ("full", "shared", "F", "S")):
+            if kinds[0] not in ("full", "F"):
+                raise config.error(field, "has the first layer reuse a selection that nobody made")
+            return [kind in ("full", "F") for kind in kinds]
+    period, offset = config.size("index_topk_freq", 1), config.size("index_skip_topk_offset", 2)
+    return [max(index - offset + 1, 0) % period == 0 for index in range(depth)]

@@ -1,0 +1,84 @@
+"""Multi-head latent attention, and the sparse indexer that may choose its tokens."""
+
+from packhorse.backends.ops import Ops, Rope, T
+from packhorse.formats.pages import Slab
+from packhorse.formats.specs import Role
+from packhorse.models.blocks import Linear, Norm
+from packhorse.models.model import Model
+from packhorse.models.rope import read_rope, yarn_softmax_factor
+
+# Whatever rms_norm_eps says, as in transformers. SGLang uses rms_norm_eps here.
+_INNER_EPSILON = 1e-6
+
+
+class Indexer:
+    """Its keys are one more slab in the same pages. Its constant factors are left out, since they reorder nothing."""
+
+    def __init__(self, model: Model, name: str, rope: Rope) -> None:
+        config, manifest, hidden = model.config, model.manifest, model.hidden_size
+        heads, width = config.size("index_n_heads"), config.size("index_head_dim")
+        if width < rope.width:
+            raise config.error("index_head_dim", f"is less than the {rope.width} values that are rotated")
+        config.require("indexer_rope_interleave", rope.interleaved)
+        self.rope, self.top = rope, min(config.size("index_topk"), model.max_positions)
+        self.wq_b = Linear(model, {f"{name}.wq_b": heads * width}, config.size("q_lora_rank"))
+        self.wk = Linear(model, {f"{name}.wk": width}, hidden)
+        self.k_gain, self.k_bias = (manifest.vector({f"{name}.k_norm.{part}": width}) for part in ("weight", "bias"))
+        self.weights_proj = manifest.matrix({f"{name}.weights_proj.weight": heads}, hidden, Role.ROUTER)
+        self.keys = model.cache(Slab(f"{name}.keys", 1, width, token_minor=True))
+
+    def __call__(self, ops: Ops[T], x: T, query_latent: T) -> T:
+        key = ops.layer_norm(self.wk(ops, x), self.k_gain, self.k_bias, _INNER_EPSILON)
+        ops.store(ops.rotate(key, self.rope, self.keys.width), self.keys)
+        queries = ops.rotate(self.wq_b(ops, query_latent), self.rope, self.keys.width)
+        return ops.select_tokens(queries, ops.linear(x, self.weights_proj), self.keys, self.top)
+
+
+class LatentAttention:
+    """The absorbed form: `kv_b_proj` is applied to the queries and to the result, never to the cache.
+
+    So a token is cached as its latent and one rotated key, for all heads together.
+    """
+
+    def __init__(self, model: Model, name: str, *, indexed: bool = False) -> None:
+        config, hidden = model.config, model.hidden_size
+        heads, bias = config.size("num_attention_heads"), config.flag("attention_bias", False)
+        self.rank, self.plain = config.size("kv_lora_rank"), config.size("qk_nope_head_dim")
+        turned, value_width = config.size("qk_rope_head_dim"), config.size("v_head_dim")
+        self.rope = read_rope(config, turned, interleaved=config.flag("rope_interleave", True))
+        self.head_width = self.plain + turned
+        self.scale = self.head_width**-0.5 * yarn_softmax_factor(config)
+
+        q_rank = config.count("q_lora_rank", 0)
+        self.q_a_proj = Linear(model, {f"{name}.q_a_proj": q_rank}, hidden, bias=bias) if q_rank else None
+        self.q_a_norm = Norm(model, f"{name}.q_a_layernorm", q_rank, _INNER_EPSILON) if q_rank else None
+        q_name = f"{name}.q_b_proj" if q_rank else f"{name}.q_proj"
+        self.q_proj = Linear(model, {q_name: heads * self.head_width}, q_rank or hidden)
+
+        self.kv_a_proj = Linear(model, {f"{name}.kv_a_proj_with_mqa": self.rank + turned}, hidden, bias=bias)
+        self.kv_a_norm = Norm(model, f"{name}.kv_a_layernorm", self.rank, _INNER_EPSILON)
+        kv_b = (f"{name}.kv_b_proj.weight", (heads * (self.plain + value_width), self.rank), heads)
+        self.into_latent = model.manifest.heads(*kv_b, range(self.plain), transposed=True)
+        self.out_of_latent = model.manifest.heads(*kv_b, range(self.plain, self.plain + value_width), transposed=False)
+        self.o_proj = Linear(model, {f"{name}.o_proj": hidden}, heads * value_width, bias=bias)
+
+        self.indexer = Indexer(model, f"{name}.indexer", self.rope) if indexed else None
+        self.latents = model.cache(
+            Slab(f"{name}.latents", 1, self.rank + turned, token_minor=False, scale_name=f"{name}.k_scale")
+        )
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        return self.sparse(ops, x, None)[0]
+
+    def sparse(self, ops: Ops[T], x: T, selection: T | None) -> tuple[T, T | None]:
+        """Attends to its own indexer's selection, or else to the one given, and passes that on."""
+        query_latent = self.q_a_norm(ops, self.q_a_proj(ops, x)) if self.q_a_proj and self.q_a_norm else x
+        if self.indexer:
+            selection = self.indexer(ops, x, query_latent)
+        kv = self.kv_a_proj(ops, x)
+        turned_key = ops.rotate(ops.columns(kv, self.rank, self.latents.width), self.rope, self.rope.width)
+        ops.store(ops.join(self.kv_a_norm(ops, ops.columns(kv, 0, self.rank)), turned_key), self.latents)
+        queries = ops.rotate(self.q_proj(ops, query_latent), self.rope, self.head_width, self.plain)
+        absorbed = ops.head_linear(queries, self.into_latent)
+        mixed = ops.attend_latent(absorbed, self.latents, self.rank, self.scale, selection)
+        return self.o_proj(ops, ops.head_linear(mixed, self.out_of_latent)), selection

@@ -1,0 +1,29 @@
+"""Qwen3, dense and MoE: Llama with a norm on each query and key head."""
+
+from typing import Any, ClassVar
+
+from packhorse.backends.ops import Router
+from packhorse.formats.specs import Role
+from packhorse.models.attention import GroupedQueryAttention
+from packhorse.models.blocks import Block, GatedMlp
+from packhorse.models.llama import Llama
+from packhorse.models.moe import Moe, experts_per_token
+
+
+class Qwen3(Llama):
+    defaults: ClassVar[dict[str, Any]] = {"head_dim": 128}
+
+    def attention(self, name: str, index: int) -> Block:
+        return GroupedQueryAttention(self, name, head_norms=True)
+
+
+class Qwen3Moe(Qwen3):
+    defaults: ClassVar[dict[str, Any]] = {}
+
+    def mlp(self, layer_name: str, index: int) -> Block:
+        config, name = self.config, f"{layer_name}.mlp"
+        if index in config.items("mlp_only_layers") or (index + 1) % config.size("decoder_sparse_step", 1):
+            return GatedMlp(self, name, config.size("intermediate_size"), Role.GENERAL)
+        experts = config.size("num_local_experts" if "num_local_experts" in config.fields else "num_experts")
+        router = Router(experts_per_token(config, experts), normalize=config.flag("norm_topk_prob", False))
+        return Moe.per_expert(self, name, experts, router)

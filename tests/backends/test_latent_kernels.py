@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from packhorse.backends.backend import host_memory
+from packhorse.backends.batch import Batch, Chunk
+from packhorse.formats.pages import CACHE_FORMATS, PageLayout, Slab
+from tests.backends.bench import PAGES, assert_close, in_chunks, rows
+
+each_format = pytest.mark.parametrize("cache_format", CACHE_FORMATS)
+dense_and_sparse = pytest.mark.parametrize("top", [None, 110])
+
+
+def latent_attention(bench, cache_format, top, *, heads=20, width=40, value_width=29, page_size=16, edit=None):
+    latents, keys = Slab("latents", 1, width, False), Slab("keys", 1, 24, True)
+    bench.layout = PageLayout([keys, latents], cache_format, page_size, {"latents": 0.02, "keys": 1.7})
+    tables = {"queries": heads * width, "latents": width, "index_queries": 7 * 24, "index_weights": 7, "keys": 24}
+    tables = {name: bench.normal(400, size) for name, size in tables.items()}
+    if edit:
+        edit(tables)
+    specs = {name: bench.matrix(values) for name, values in tables.items()}
+
+    def select(ops):
+        ops.store(ops.embed(specs["keys"]), keys)
+        return ops.select_tokens(ops.embed(specs["index_queries"]), ops.embed(specs["index_weights"]), keys, top)
+
+    def forward(ops):
+        selection = select(ops) if top else None
+        ops.store(ops.embed(specs["latents"]), latents)
+        return ops.attend_latent(ops.embed(specs["queries"]), latents, value_width, 2 / np.sqrt(width), selection)
+
+    forward.select = select
+    return forward
+
+
+@each_format
+@dense_and_sparse
+@pytest.mark.parametrize(
+    "shape", [{}, {"heads": 1, "width": 6, "value_width": 6, "page_size": 32}, {"heads": 70, "width": 80}], ids=str
+)
+def test_latent_attention_over_scattered_pages(bench, cache_format, top, shape):
+    forward = latent_attention(bench, cache_format, top, **shape)
+    first, second = np.split(bench.random.permutation(PAGES), 2)
+    steps = [
+        [Chunk(range(270), 0, first, 1), Chunk(range(100, 196), 0, second, 1)],
+        [Chunk([300], 270, first, 1)],
+        [Chunk([301], 271, first, 1), Chunk([8, 9, 10], 96, second, 1)],
+    ]
+    native, pool = bench.native(forward), host_memory(PAGES, bench.layout.page_bytes)
+    for batch in map(Batch.of, steps):
+        assert_close(native.run(batch), bench.reference(forward, batch, pool), 1e-5)
+
+
+@each_format
+@dense_and_sparse
+def test_latent_attention_does_not_depend_on_chunks_threads_or_leftovers(bench, cache_format, top):
+    forward = latent_attention(bench, cache_format, top, heads=40)
+    whole = in_chunks(bench.native(forward, threads=1), [0, 200])
+    for edges in (range(201), [0, 1, 17, 95, 97, 129, 200]):
+        dirty = bench.native(forward, threads=3)
+        dirty.pool[:] = 0xFF
+        assert np.array_equal(in_chunks(dirty, edges), whole)
+
+
+@each_format
+def test_ties_in_selection_go_to_the_earlier_position(bench, cache_format):
+    def three_kinds_of_key(tables):
+        tables["index_queries"][:], tables["index_weights"][:] = 1, 1
+        tables["keys"][:] = np.arange(400)[:, None] % 3
+
+    select = latent_attention(bench, cache_format, 110, edit=three_kinds_of_key).select
+    expected = sorted([*range(2, 300, 3), *range(1, 30, 3)])
+    assert bench.native(select).run(rows(300))[-1].tolist() == expected
+    assert bench.reference(select, rows(300))[-1].tolist() == expected
+
+
+@each_format
+def test_sparse_attention_reads_only_the_selected_tokens(bench, cache_format):
+    forward = latent_attention(bench, cache_format, 20)
+    last_step = rows([299], start=299)
+    selected = bench.native(forward.select).run(rows(300))[-1].astype(int)
+    native = bench.native(forward)
+    expected = native.run(rows(300))[-1].copy()
+
+    def poison(positions):
+        pages, slots = np.divmod(positions, 16)
+        bench.layout.write(native.pool, bench.layout.slabs[1], pages, slots, np.full((1, 1, 40), np.nan, np.float32))
+
+    poison(np.setdiff1d(np.arange(300), selected))
+    assert np.array_equal(native.run(last_step)[0], expected)
+    poison(selected[:1])
+    assert np.isnan(native.run(last_step)).all()
