@@ -26,8 +26,15 @@ std::span<const T> as_span(const Array<const T>& array) {
 }
 
 const std::map<std::string, WeightFormat> kWeightFormats = {
-    {"f32", WeightFormat::kF32},   {"bf16", WeightFormat::kBf16}, {"fp8", WeightFormat::kFp8},
-    {"int8", WeightFormat::kInt8}, {"int4", WeightFormat::kInt4},
+    {"f32", WeightFormat::kF32},
+    {"bf16", WeightFormat::kBf16},
+    {"fp8", WeightFormat::kFp8},
+    {"int8", WeightFormat::kInt8},
+    {"int4", WeightFormat::kInt4},
+    {"f16", WeightFormat::kF16},
+    {"fp8-g32", WeightFormat::kFp8Group32},
+    {"int4-f32", WeightFormat::kInt4F32},
+    {"nvfp4", WeightFormat::kNvfp4},
 };
 const std::map<std::string, CacheFormat> kCacheFormats = {
     {"bf16", CacheFormat::kBf16}, {"fp8", CacheFormat::kFp8}, {"int8", CacheFormat::kInt8}};

@@ -86,6 +86,8 @@ inline Vec load_bf16(const uint16_t* p) {
   return {half(p), half(p + 8)};
 }
 
+inline Vec load_f16(const uint16_t* p) { return {_mm256_cvtph_ps(load_128(p)), _mm256_cvtph_ps(load_128(p + 8))}; }
+
 inline Vec load_e4m3(const uint8_t* p) {
   // Widening and shifting leaves the sign in bits 15 and 14. Bit 14 must be 0, or 1 for NaN, and NaN is the only
   // code from which adding one carries into that bit.
@@ -101,6 +103,10 @@ struct Quad {
 inline Quad load_quad(const uint8_t* p) { return {load_256(p), load_256(p + 32)}; }
 inline Quad low_nibbles(Quad q) { return {q.low & _mm256_set1_epi8(15), q.high & _mm256_set1_epi8(15)}; }
 inline Quad high_nibbles(Quad q) { return low_nibbles({_mm256_srli_epi16(q.low, 4), _mm256_srli_epi16(q.high, 4)}); }
+inline Quad look_up(const uint8_t (&table)[16], Quad nibbles) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load_128(table));
+  return {_mm256_shuffle_epi8(entries, nibbles.low), _mm256_shuffle_epi8(entries, nibbles.high)};
+}
 
 inline __m256i splat_four(const int8_t* activations) { return _mm256_broadcastd_epi32(_mm_loadu_si32(activations)); }
 inline __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
@@ -114,7 +120,7 @@ inline __m256i in_order(__m256i sum) {
 template <int Bits>
 struct Dot;
 
-// A whole group fits in 16 bits: 16 products of at most 15 * 127 in each word.
+// A whole group fits in 16 bits: 16 products of at most 15 * 127 in each word, or for NVFP4, 8 of 24 * 127.
 template <>
 struct Dot<4> {
   __m256i low, high;

@@ -41,6 +41,8 @@ inline Vec load_bf16(const uint16_t* p) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(p)), 16));
 }
 
+inline Vec load_f16(const uint16_t* p) { return _mm512_cvtph_ps(load_256(p)); }
+
 inline Vec load_e4m3(const uint8_t* p) {  // explained in avx2.h
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(p)), 7);
   return _mm512_cvtph_ps(shifted ^ (_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000)));
@@ -51,6 +53,9 @@ using Quad = __m512i;
 inline Quad load_quad(const uint8_t* p) { return _mm512_loadu_si512(p); }
 inline Quad low_nibbles(Quad q) { return q & _mm512_set1_epi8(15); }
 inline Quad high_nibbles(Quad q) { return low_nibbles(_mm512_srli_epi16(q, 4)); }
+inline Quad look_up(const uint8_t (&table)[16], Quad nibbles) {
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), nibbles);
+}
 
 template <int Bits>
 struct Dot {

@@ -95,6 +95,15 @@ inline Vec load_bf16(const uint16_t* p) {
   return each_lane([&](int i) { return __builtin_bit_cast(float, uint32_t(p[i]) << 16); });
 }
 
+inline Vec load_f16(const uint16_t* p) {
+  return each_lane([&](int i) {
+    const uint32_t magnitude = p[i] & 0x7FFF;
+    const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7C00 ? 224u : 112u) << 23);
+    const uint32_t subnormal = __builtin_bit_cast(uint32_t, float(int(magnitude)) * 0x1p-24f);
+    return __builtin_bit_cast(float, (magnitude < 0x400 ? subnormal : normal) | uint32_t(p[i] & 0x8000) << 16);
+  });
+}
+
 // Gives value / 256, which is what the bits mean when they are read as FP16. Callers fold the 256 into a scale.
 inline Vec load_e4m3(const uint8_t* p) {
   return each_lane([&](int i) {
@@ -122,6 +131,10 @@ inline Quad low_nibbles(Quad quad) {
 inline Quad high_nibbles(Quad quad) {
   for (uint8_t& code : quad.code) code >>= 4;
   return quad;
+}
+inline Quad look_up(const uint8_t (&table)[16], Quad nibbles) {
+  for (uint8_t& code : nibbles.code) code = table[code];
+  return nibbles;
 }
 
 // The exact dot products of one group of activations with the 16 rows of a tile, a quad at a time.

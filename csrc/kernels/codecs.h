@@ -12,6 +12,12 @@ struct F32 {
   static Vec load(const Element* p) { return packhorse::load(p); }
 };
 
+struct F16 {
+  using Element = uint16_t;
+  static constexpr float kFactor = 1;
+  static Vec load(const Element* p) { return load_f16(p); }
+};
+
 // The upper half of a float32.
 struct Bf16 {
   using Element = uint16_t;

@@ -15,13 +15,19 @@ inline constexpr int kGroup = 32;  // columns that share a scale in integer weig
 static constexpr int ceil_div(int amount, int unit) { return (amount + unit - 1) / unit; }
 static constexpr int round_up(int amount, int unit) { return ceil_div(amount, unit) * unit; }
 
-// ---- Matrix products. The weights' bytes are described in formats/weights.py.
+// ---- Matrix products. The weights' bytes are described in formats/weight_formats.py.
 
-enum class WeightFormat { kF32, kBf16, kFp8, kInt8, kInt4 };
+enum class WeightFormat { kF32, kF16, kBf16, kFp8, kFp8Group32, kInt8, kInt4, kInt4F32, kNvfp4 };
 
 // Integer weights are stored unsigned, this much too high. Zero for the formats that take float activations.
 static constexpr int code_offset(WeightFormat format) {
-  return format == WeightFormat::kInt4 ? 8 : format == WeightFormat::kInt8 ? 128 : 0;
+  switch (format) {
+    case WeightFormat::kInt8: return 128;
+    case WeightFormat::kInt4:
+    case WeightFormat::kInt4F32: return 8;
+    case WeightFormat::kNvfp4: return 12;
+    default: return 0;
+  }
 }
 
 struct Matrix {
@@ -36,7 +42,10 @@ struct Matrix {
 struct ActivationGroup {
   int8_t codes[kGroup];
   float scale;
-  int32_t bias;  // -code_offset * sum(codes), which takes the weights' offset out of the dot product
+  union {
+    int32_t bias;            // -code_offset * sum(codes), which takes the weights' offset out of the dot product
+    int16_t half_biases[2];  // the same for each 16 codes, since NVFP4 scales them apart
+  };
 };
 
 struct Row {
@@ -97,7 +106,7 @@ static constexpr size_t attention_scratch_floats(int queries, int key_width, int
 
 struct Kernels {
   const char* name;
-  void (*quantize)(const float* x, int count, int code_offset, ActivationGroup* out);
+  void (*quantize)(const float* x, int count, WeightFormat weights, ActivationGroup* out);
   void (*matmul)(const MatmulTask& task);
   void (*read_row)(const Matrix& matrix, int row, float* out);
   void (*norm)(const float* x, const float* gain, int count, float epsilon, float* out);

@@ -19,6 +19,14 @@ struct Tile {
   }
 };
 
+// One of the 16 values that a codec loads.
+template <class Codec>
+float lane_of(const typename Codec::Element* elements, int lane) {
+  float lanes[kLanes];
+  store(lanes, Codec::load(elements));
+  return lanes[lane] * Codec::kFactor;
+}
+
 // Codes: [column][row]. Activations stay in float32.
 template <class Codec>
 struct PlainWeights {
@@ -40,24 +48,23 @@ struct PlainWeights {
   }
 
   static float value(Tile tile, int lane, int column) {
-    float lanes[kLanes];
-    store(lanes, Codec::load(reinterpret_cast<const Element*>(tile.codes) + column * kLanes));
-    return lanes[lane];
+    return lane_of<Codec>(reinterpret_cast<const Element*>(tile.codes) + column * kLanes, lane);
   }
 };
 
-// Codes: [column][row] e4m3. Scales: [block of 128 columns][row] float32. No CPU multiplies FP8, so each code is
+// Codes: [column][row] e4m3. Scales: [block of columns][row] float32. No CPU multiplies FP8, so each code is
 // widened to float32 as it is read.
+template <int Block>
 struct BlockFp8Weights {
-  static constexpr int kRows = kFloatRows, kBlock = 128;
+  static constexpr int kRows = kFloatRows;
 
   template <int Rows>
   [[gnu::always_inline]] static void multiply(const Tile* tiles, const Row* rows, int columns,
                                               Panel<Rows, kTiles>& panel) {
-    for (int first = 0; first < columns; first += kBlock) {
+    for (int first = 0; first < columns; first += Block) {
       Panel<Rows, kTiles> block;
       block.clear();
-      PlainWeights<E4m3>::multiply(tiles, rows, lesser(first + kBlock, columns), block, first);
+      PlainWeights<E4m3>::multiply(tiles, rows, lesser(first + Block, columns), block, first);
       Vec scales[kTiles];
       unrolled<kTiles>([&](int t) { scales[t] = load(block_scales(tiles[t], first)) * splat(E4m3::kFactor); });
       panel.each([&](int r, int t, Vec& total) { total = mul_add(block.sum[r][t], scales[t], total); });
@@ -65,17 +72,17 @@ struct BlockFp8Weights {
   }
 
   static float value(Tile tile, int lane, int column) {
-    return PlainWeights<E4m3>::value(tile, lane, column) * E4m3::kFactor * block_scales(tile, column)[lane];
+    return PlainWeights<E4m3>::value(tile, lane, column) * block_scales(tile, column)[lane];
   }
 
   static const float* block_scales(Tile tile, int column) {
-    return reinterpret_cast<const float*>(tile.scales) + column / kBlock * kLanes;
+    return reinterpret_cast<const float*>(tile.scales) + column / Block * kLanes;
   }
 };
 
-// Codes: [quad][row][4] unsigned bytes; with 4 bits, two quads share their bytes. Scales: [group][row] BF16.
+// Codes: [quad][row][4] unsigned bytes; with 4 bits, two quads share their bytes. Scales: [group][row].
 // A group's dot product is exact in integers, and is scaled once.
-template <int Bits>
+template <int Bits, class Scale = Bf16>
 struct IntegerWeights {
   static constexpr int kRows = kIntegerRows;
   static constexpr int kLineBytes = kLanes * 4, kLines = kGroup * Bits / 32;  // cache lines in a group
@@ -105,7 +112,7 @@ struct IntegerWeights {
       Vec scales[kTiles];
       unrolled<kTiles>([&](int t) {
         __builtin_prefetch(group_scales(tiles[t], group + kPrefetchBytes / (kLines * kLineBytes)));
-        scales[t] = load_bf16(group_scales(tiles[t], group));
+        scales[t] = Scale::load(group_scales(tiles[t], group));
       });
       panel.each([&](int r, int t, Vec& total) {
         total = mul_add(dots[r][t].finish(x(r).bias), scales[t] * splat(x(r).scale), total);
@@ -114,15 +121,69 @@ struct IntegerWeights {
   }
 
   static float value(Tile tile, int lane, int column) {
-    const int quad = column / 4, byte = lane * 4 + column % 4;
-    const int code = Bits == 8 ? tile.codes[quad * kLineBytes + byte]
-                               : tile.codes[quad / 2 * kLineBytes + byte] >> (quad % 2 * 4) & 15;
-    const uint32_t scale = group_scales(tile, column / kGroup)[lane];
-    return (code - (1 << (Bits - 1))) * __builtin_bit_cast(float, scale << 16);
+    return (code(tile, lane, column) - (1 << (Bits - 1))) * lane_of<Scale>(group_scales(tile, column / kGroup), lane);
   }
 
-  static const uint16_t* group_scales(Tile tile, ptrdiff_t group) {
-    return reinterpret_cast<const uint16_t*>(tile.scales) + group * kLanes;
+  static int code(Tile tile, int lane, int column) {
+    const int quad = column / 4, byte = lane * 4 + column % 4;
+    return Bits == 8 ? tile.codes[quad * kLineBytes + byte]
+                     : tile.codes[quad / 2 * kLineBytes + byte] >> (quad % 2 * 4) & 15;
+  }
+
+  static auto* group_scales(Tile tile, ptrdiff_t group) {
+    return reinterpret_cast<const typename Scale::Element*>(tile.scales) + group * kLanes;
+  }
+};
+
+// Codes: E2M1, laid out as 4-bit integers are. Scales: [row] float32, then [block of 16 columns][row] e4m3.
+// Twice an E2M1 value is a whole number, so one byte shuffle turns codes into integer weights.
+struct Nvfp4Weights {
+  static constexpr int kRows = kIntegerRows, kBlock = 16, kLineBytes = kLanes * 4, kLines = 2;  // lines in a block
+  static constexpr uint8_t kSteps[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};  // 2 * value + 12
+
+  template <int Rows>
+  [[gnu::always_inline]] static void multiply(const Tile* tiles, const Row* rows, int columns,
+                                              Panel<Rows, kTiles>& panel) {
+    for (ptrdiff_t group = 0; group < ceil_div(columns, kGroup); ++group)
+      unrolled<2>([&](int half) { add_block(tiles, rows, group, half, panel); });
+    panel.each([&](int, int t, Vec& total) { total = total * load(row_scales(tiles[t])) * splat(E4m3::kFactor / 2); });
+  }
+
+  // A block of weights meets half a group of activations.
+  template <int Rows>
+  [[gnu::always_inline]] static void add_block(const Tile* tiles, const Row* rows, ptrdiff_t group, int half,
+                                               Panel<Rows, kTiles>& panel) {
+    const ptrdiff_t block = 2 * group + half;
+    const auto x = [&](int r) -> auto& { return static_cast<const ActivationGroup*>(rows[r].input)[group]; };
+    Dot<4> dots[Rows][kTiles];
+    panel.each([&](int r, int t, Vec&) { dots[r][t].start(x(r).half_biases[half]); });
+    unrolled<2 * kLines>([&](int quad) {
+      Quad weights[kTiles];
+      unrolled<kTiles>([&](int t) {
+        const uint8_t* line = tiles[t].codes + (block * kLines + quad / 2) * kLineBytes;
+        if (quad % 2 == 0) __builtin_prefetch(line + kPrefetchBytes);
+        weights[t] = look_up(kSteps, quad % 2 ? high_nibbles(load_quad(line)) : low_nibbles(load_quad(line)));
+      });
+      panel.each([&](int r, int t, Vec&) { dots[r][t].add(weights[t], x(r).codes + half * kBlock + 4 * quad); });
+    });
+    Vec scales[kTiles];
+    unrolled<kTiles>([&](int t) {
+      if (half == 0) __builtin_prefetch(block_scales(tiles[t], block + kPrefetchBytes / (kLines * kLineBytes)));
+      scales[t] = E4m3::load(block_scales(tiles[t], block));
+    });
+    panel.each([&](int r, int t, Vec& total) {
+      total = mul_add(dots[r][t].finish(x(r).half_biases[half]), scales[t] * splat(x(r).scale), total);
+    });
+  }
+
+  static float value(Tile tile, int lane, int column) {
+    const int twice = kSteps[IntegerWeights<4>::code(tile, lane, column)] - code_offset(WeightFormat::kNvfp4);
+    return twice * 0.5f * (lane_of<E4m3>(block_scales(tile, column / kBlock), lane) * row_scales(tile)[lane]);
+  }
+
+  static const float* row_scales(Tile tile) { return reinterpret_cast<const float*>(tile.scales); }
+  static const uint8_t* block_scales(Tile tile, ptrdiff_t block) {
+    return tile.scales + kLanes * sizeof(float) + block * kLanes;
   }
 };
 
@@ -130,10 +191,14 @@ template <class Function>
 inline void with_weights(WeightFormat format, Function function) {
   switch (format) {
     case WeightFormat::kF32: return function(PlainWeights<F32>{});
+    case WeightFormat::kF16: return function(PlainWeights<F16>{});
     case WeightFormat::kBf16: return function(PlainWeights<Bf16>{});
-    case WeightFormat::kFp8: return function(BlockFp8Weights{});
+    case WeightFormat::kFp8: return function(BlockFp8Weights<128>{});
+    case WeightFormat::kFp8Group32: return function(BlockFp8Weights<32>{});
     case WeightFormat::kInt8: return function(IntegerWeights<8>{});
     case WeightFormat::kInt4: return function(IntegerWeights<4>{});
+    case WeightFormat::kInt4F32: return function(IntegerWeights<4, F32>{});
+    case WeightFormat::kNvfp4: return function(Nvfp4Weights{});
   }
 }
 

@@ -10,30 +10,30 @@ class Input {
  public:
   Input(const Tensor& x, int rows, const Matrix& matrix, Scratch<ActivationGroup>& scratch)
       : x_(x),
-        offset_(code_offset(matrix.format)),
+        format_(matrix.format),
         row_groups_(ceil_div(x.width, kGroup)),
-        groups_(offset_ ? scratch.take(rows * row_groups_) : nullptr) {}
+        groups_(code_offset(format_) ? scratch.take(rows * row_groups_) : nullptr) {}
 
   // `begin` must start a group.
   void prepare(const Kernels& kernels, int row, int begin, int end) const {
-    if (!offset_) return;
-    kernels.quantize(x_.row(row) + begin, std::min(end, x_.width) - begin, offset_,
+    if (!groups_) return;
+    kernels.quantize(x_.row(row) + begin, std::min(end, x_.width) - begin, format_,
                      groups_ + row * row_groups_ + begin / kGroup);
   }
 
   void prepare_all(const Step& step) const {
-    if (offset_) step.each_row(x_, [&](int row) { prepare(step.kernels, row, 0, x_.width); });
+    if (groups_) step.each_row(x_, [&](int row) { prepare(step.kernels, row, 0, x_.width); });
   }
 
   const void* row(int index) const {
-    return offset_ ? static_cast<const void*>(groups_ + index * row_groups_) : x_.row(index);
+    return groups_ ? static_cast<const void*>(groups_ + index * row_groups_) : x_.row(index);
   }
 
  private:
   Tensor x_;
-  int offset_;
+  WeightFormat format_;
   size_t row_groups_;
-  ActivationGroup* groups_;
+  ActivationGroup* groups_;  // null if the kernel reads floats
 };
 
 // A matrix's tiles, cut into about `wanted` ranges. Each starts on a group of the product's columns.

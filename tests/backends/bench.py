@@ -9,16 +9,18 @@ from packhorse.backends.reference.ops import ReferenceOps
 from packhorse.cache.ledger import Ledger
 from packhorse.formats.pages import PageLayout, Slab
 from packhorse.formats.specs import MatrixSpec, Role, Rows, VectorSpec, Weights
-from packhorse.formats.weights import WEIGHT_FORMATS, Matrix
+from packhorse.formats.weight_formats import WEIGHT_FORMATS
+from packhorse.formats.weights import Matrix
 
 PAGES = 96
+INTEGER_FORMATS = ["int8", "int4", "int4-f32", "nvfp4"]  # their kernels round the activations
 
 
 class RoundingOps(ReferenceOps):
     """Rounds activations as the integer kernels do, so that comparisons with them can be tight."""
 
     def product(self, x, matrix, expert):
-        if self.weights.matrices[matrix].format.name.startswith("int"):
+        if self.weights.matrices[matrix].format.name in INTEGER_FORMATS:
             groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
             peak = np.maximum(np.abs(groups).max(axis=-1, keepdims=True), np.float32(1e-30))
             x = (np.rint(groups * (127 / peak)) * (peak / 127)).reshape(len(x), -1)[:, : x.shape[1]]

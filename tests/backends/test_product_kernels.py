@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from packhorse.backends.reference.ops import ReferenceOps
-from packhorse.formats.weights import WEIGHT_FORMATS
-from tests.backends.bench import assert_close, rows
+from packhorse.formats.weight_formats import WEIGHT_FORMATS
+from tests.backends.bench import INTEGER_FORMATS, assert_close, rows
 
 each_format = pytest.mark.parametrize("format_name", WEIGHT_FORMATS)
 SHAPES = [(1, 1), (16, 32), (17, 33), (50, 100), (300, 576)]
@@ -33,7 +33,7 @@ def test_gated_linear(bench, format_name, outputs, inputs):
     bench.assert_matches(lambda ops: ops.gated_linear(ops.embed(x), gate, up), rows(23))
 
 
-@pytest.mark.parametrize("format_name", ["int4", "int8"])
+@pytest.mark.parametrize("format_name", INTEGER_FORMATS)
 def test_rounding_activations_stays_close_to_the_float_product(bench, format_name):
     x, weight = bench.matrix(bench.normal(20, 512)), bench.matrix(bench.normal(64, 512), format_name)
 
@@ -43,13 +43,26 @@ def test_rounding_activations_stays_close_to_the_float_product(bench, format_nam
     assert_close(bench.native(forward).run(rows(20)), bench.reference(forward, rows(20), ops=ReferenceOps), 0.01)
 
 
-@pytest.mark.parametrize("format_name", ["int4", "int8"])
-@pytest.mark.parametrize("code", [0x00, 0xFF])
+@pytest.mark.parametrize("format_name", INTEGER_FORMATS)
+@pytest.mark.parametrize("code", [0x00, 0x77, 0xFF])
 def test_the_largest_codes_do_not_saturate(bench, format_name, code):
     x = bench.matrix(np.array([[1.0] * 64, [-1.0] * 64], np.float32))
     weight = bench.matrix(np.ones((16, 64), np.float32), format_name)
     bench.weights.matrices[weight].codes[:] = code
     bench.assert_matches(lambda ops: ops.linear(ops.embed(x), weight), rows(2))
+
+
+def test_every_f16_value_is_widened_exactly(bench):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32).reshape(256, 256)
+    table = bench.matrix(values, "f16")
+    np.testing.assert_array_equal(bench.native(lambda ops: ops.embed(table)).run(rows(256)), values)
+
+
+def test_float32_scales_are_not_rounded(bench):
+    x, weight = bench.matrix(bench.normal(9, 100)), bench.matrix(bench.normal(40, 100), "int4-f32")
+    scales = bench.weights.matrices[weight].scales.view(np.float32)
+    scales[:] = bench.normal(*scales.shape)
+    bench.assert_matches(lambda ops: ops.linear(ops.embed(x), weight), rows(9))
 
 
 @each_format
@@ -87,7 +100,7 @@ def moe(bench, format_name, hidden, width):
 @pytest.mark.parametrize("count", [1, 60])
 def test_experts(bench, format_name, hidden, width, count):
     # A hidden value that lies on a rounding edge may fall either way, which costs one part in 127 of one term.
-    tolerance = 1e-3 if format_name.startswith("int") else 1e-5
+    tolerance = 1e-3 if format_name in INTEGER_FORMATS else 1e-5
     bench.assert_matches(moe(bench, format_name, hidden, width), rows(count), tolerance)
 
 

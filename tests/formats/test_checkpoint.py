@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from packhorse.errors import CheckpointError
-from packhorse.formats.checkpoint import SHARD_INDEX, SINGLE_SHARD, Checkpoint
+from packhorse.formats.checkpoint import Checkpoint
+from packhorse.formats.shards import SHARD_INDEX, SINGLE_SHARD
 from tests.support import engines, tiny
 
 EXPERTS = "model.layers.1.block_sparse_moe.input_linear.weight"

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from packhorse.errors import SettingsError
-from packhorse.formats import weight_cache
+from packhorse.formats import conversion, weight_cache
 from packhorse.formats.checkpoint import Checkpoint
 from packhorse.formats.specs import Role
 from packhorse.formats.weight_cache import WeightCache
@@ -74,7 +74,7 @@ def files(cache):
 
 
 def test_bf16_keeps_every_value_when_blocks_straddle_tensors(folder, monkeypatch):
-    monkeypatch.setattr(weight_cache, "_BLOCK_VALUES", 1000)
+    monkeypatch.setattr(conversion, "_BLOCK_VALUES", 1000)
     tensors = load_file(folder / "model.safetensors")
     matrices = load(folder, "bf16").weights.matrices
     assert len(matrices) == 2 + 2 * 6

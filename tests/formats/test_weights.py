@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from packhorse.formats.numbers import BF16
-from packhorse.formats.weights import WEIGHT_FORMATS, Matrix
+from packhorse.formats.weight_formats import WEIGHT_FORMATS
+from packhorse.formats.weights import Matrix
 
-every_format = pytest.mark.parametrize("name", ["f32", "bf16", "int8", "int4"])
+every_format = pytest.mark.parametrize("name", ["f32", "f16", "bf16", "int8", "int4", "int4-f32"])
 integer_formats = pytest.mark.parametrize("name", ["int8", "int4"])
 ragged = pytest.mark.parametrize("shape", [(1, 1), (15, 31), (16, 32), (17, 33), (50, 100), (33, 2100)], ids=str)
 
@@ -46,12 +47,31 @@ def test_values_on_the_grid_come_back_exactly(name, bits):
     np.testing.assert_array_equal(stored(name, values).values(), values)
 
 
+@ragged
+def test_nvfp4_takes_the_nearest_code_on_the_scale_of_each_group(shape):
+    """The widest gap between codes is from 4 to 6, and e4m3 rounds a scale by up to a sixteenth."""
+    values = noise(shape) * (2.0 ** (np.arange(shape[1]) // 16 % 8)).astype(np.float32)
+    starts = np.arange(0, shape[1], 16)
+    worst = np.maximum.reduceat(np.abs(stored("nvfp4", values).values() - values), starts, axis=1)
+    assert (worst <= np.maximum.reduceat(np.abs(values), starts, axis=1) / 6 * 17 / 16).all()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_nvfp4_keeps_zeros_and_does_not_hide_a_value_that_is_not_finite(bad):
+    values = noise((17, 70))
+    values[3], values[5, 40] = 0, bad
+    restored = stored("nvfp4", values).values()
+    assert not restored[3].any()
+    assert np.argwhere(~np.isfinite(restored)).tolist() == [[5, column] for column in range(32, 48)]
+
+
 @pytest.mark.parametrize(("name", "bits"), [("f32", 32), ("bf16", 16), ("int8", 8.5), ("int4", 4.5)])
 def test_bits_per_weight(name, bits):
     assert stored(name, noise((32, 64))).nbytes * 8 == bits * 32 * 64
 
 
-@every_format
+@pytest.mark.parametrize("name", WEIGHT_FORMATS)
 @ragged
 def test_a_tile_has_the_size_that_the_cache_file_sets_aside(name, shape):
     matrix = stored(name, noise(shape))

@@ -34,7 +34,6 @@ def define(folder, config):
         (LLAMA | {"rope_scaling": "linear"}, 'rope_scaling = "linear" is not an object'),
         (LLAMA | {"rope_scaling": {"type": "dynamic"}}, 'rope_scaling.type = "dynamic" is not supported'),
         (LLAMA | {"rope_parameters": {"rope_type": "linear"}}, "lacks rope_parameters.factor"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "quantization_config = .*awq.* is not supported"),
         (MOE | {"num_experts_per_tok": 9}, "num_experts_per_tok = 9 is more than the 8 experts"),
         (MOE | {"logits_scaling": 0}, "logits_scaling = 0 is not a positive number"),
     ],

@@ -8,7 +8,7 @@ from packhorse.engine.settings import Settings, SplitSettings
 from packhorse.errors import SettingsError
 from packhorse.formats.sizes import parse_size
 
-_Weights = Literal["auto", "int4", "int8", "fp8", "bf16"]
+_Weights = Literal["auto", "int4", "int8", "fp8", "nvfp4", "bf16"]
 _CacheType = Literal["fp8", "bf16", "int8", "fp8_e4m3", "bfloat16"]
 
 _DEFAULTS, _SPLIT = Settings(model=""), SplitSettings()
@@ -33,7 +33,7 @@ def serve(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")],
     weights: Annotated[
         _Weights,
-        Option(help="int4, which auto picks, is INT4 experts or MLPs and INT8 elsewhere."),
+        Option(help="auto is a quantized checkpoint as it is, else int4: INT4 experts or MLPs and INT8 elsewhere."),
     ] = "auto",
     kv_cache_dtype: Annotated[
         _CacheType,

@@ -36,22 +36,23 @@ class Blueprint:
 
     def __init__(self, settings: Settings, source: ModelSource) -> None:
         self.instruction_set = None if settings.backend == "reference" else _choose_instruction_set()
+        self.model = define_model(source.folder)
+        self.checkpoint = source.checkpoint()
+        self.weights = WeightCache(self.checkpoint, self.model.manifest, settings.weights)
         self.settings = replace(
             settings,
-            weights="int4" if settings.weights == "auto" else settings.weights,
+            weights=self.weights.precision,
             backend="cpu" if self.instruction_set else "reference",
             max_num_seqs=min(settings.max_num_seqs, settings.max_num_batched_tokens),
         )
         self.threads = settings.threads or usable_cores()
-        self.model = define_model(source.folder)
-        self.checkpoint = source.checkpoint()
-        self.weights = WeightCache(self.checkpoint, self.model.manifest, self.settings.weights)
         self.layout = PageLayout(self.model.slabs, settings.kv_cache_dtype, settings.block_size)
 
     def describe(self, pool: PoolSize, max_model_len: int) -> ServiceInfo:
         resolved = asdict(self.settings) | {
             "disaggregate": False,
             "weights_bytes": self.weights.size,
+            "weight_formats": self.weights.bytes_by_format(),
             "instruction_set": self.instruction_set,
             "threads": self.threads,
             "max_model_len": max_model_len,
@@ -81,9 +82,10 @@ class Blueprint:
                 f"Cannot reserve {format_size(pool.nbytes)} for the cache and buffers for {rows} tokens. "
                 f"Lower {pool.flag} or --max-num-batched-tokens."
             ) from error
+        formats = ", ".join(f"{format_size(size)} in {name}" for name, size in self.weights.bytes_by_format().items())
         logger.info(
-            "Weights: %s in %s. Cache: %d tokens in %s of %s, guard %s. Kernels: %s. Threads: %d",
-            *(format_size(weights.nbytes), settings.weights, pool.tokens, format_size(pool.nbytes)),
+            "Weights: %s (%s). Cache: %d tokens in %s of %s, guard %s. Kernels: %s. Threads: %d",
+            *(format_size(weights.nbytes), formats, pool.tokens, format_size(pool.nbytes)),
             *(self.layout.format, settings.kv_guard, self.instruction_set or "reference", self.threads),
         )
         seals = (

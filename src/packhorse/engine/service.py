@@ -20,7 +20,7 @@ class ServiceInfo:
     vocab_size: int
     max_model_len: int
     kv_cache_tokens: int
-    settings: Mapping[str, str | int | float | bool | None]
+    settings: Mapping[str, str | int | float | bool | Mapping[str, int] | None]
     """Every setting as it was resolved, by its flag's name with underscores."""
 
 

@@ -10,16 +10,25 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
 F32: np.dtype[Any] = np.dtype(np.float32)
+F16: np.dtype[Any] = np.dtype(np.float16)
 BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 E4M3: np.dtype[Any] = np.dtype(ml_dtypes.float8_e4m3fn)
 INT8: np.dtype[Any] = np.dtype(np.int8)
 E4M3_MAX = 448.0
+E2M1_MAX = 6.0
+E2M1_VALUES: Floats = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+"""By code: bit 3 is the sign."""
 
 
 def to_e4m3(values: Floats) -> NDArray[Any]:
     """Finite values saturate, where a plain cast would give NaN. Infinities become NaN, so that they are noticed."""
     with np.errstate(invalid="ignore"):
         return np.where(np.isinf(values), values, np.clip(values, -E4M3_MAX, E4M3_MAX)).astype(E4M3)
+
+
+def to_e2m1(values: Floats) -> Bytes:
+    """The nearest codes, one to a byte. Values past the largest saturate."""
+    return values.astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
 
 
 def divide_or_zero(values: Floats, scales: Floats) -> Floats:

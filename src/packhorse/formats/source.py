@@ -8,10 +8,13 @@ from huggingface_hub import constants, model_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from packhorse.errors import CheckpointError
-from packhorse.formats.checkpoint import SHARD_INDEX, Checkpoint, shard_names
+from packhorse.formats.checkpoint import Checkpoint
+from packhorse.formats.schemes import MODELOPT_CONFIG, read_schemes
+from packhorse.formats.shards import SHARD_INDEX, shard_names
 
 _SMALL_FILES = [
     "config.json",
+    MODELOPT_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -39,6 +42,7 @@ class ModelSource:
     def checkpoint(self) -> Checkpoint:
         missing = [name for name in shard_names(self.folder) if not (self.folder / name).exists()]
         if self._repo is not None and missing:
+            read_schemes(self.folder)  # refuses one that we can't compute
             _download(self._repo, self.folder.name, missing)  # a snapshot's folder is named after its commit
         return Checkpoint(self.folder)
 

@@ -1,4 +1,4 @@
-"""Quantizes a checkpoint once, into a file that later starts map into memory.
+"""Converts a checkpoint once, into a file that later starts map into memory.
 
 The file is disposable and has no header: the matrices lie in the manifest's order, codes then scales, each aligned
 to 64 bytes. Its name is a hash of all that decides its bytes, and it gets that name only when it is complete.
@@ -10,9 +10,11 @@ import mmap
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -22,22 +24,16 @@ from rich.progress import Progress
 
 from packhorse.errors import SettingsError
 from packhorse.formats.checkpoint import Checkpoint
-from packhorse.formats.numbers import Bytes, Floats, ceil_div, round_up
+from packhorse.formats.conversion import blocks, convert
+from packhorse.formats.numbers import Bytes, ceil_div, round_up
+from packhorse.formats.precision import Choice, choose_formats, resolve_precision
 from packhorse.formats.sizes import format_size
-from packhorse.formats.specs import Manifest, MatrixSpec, Role, Rows, Weights
-from packhorse.formats.weights import LAYOUT_VERSION, TILE_ROWS, WEIGHT_FORMATS, Matrix, WeightFormat
+from packhorse.formats.specs import Manifest, MatrixSpec, Weights
+from packhorse.formats.weights import LAYOUT_VERSION, TILE_ROWS, Matrix
 
 logger = logging.getLogger(__name__)
 
-PRECISIONS: dict[str, dict[Role, str]] = {
-    "int4": {Role.EXPERT: "int4", Role.GENERAL: "int8", Role.ABSORBED: "int8", Role.VOCABULARY: "int8"},
-    "int8": {Role.EXPERT: "int8", Role.GENERAL: "int8", Role.ABSORBED: "int8", Role.VOCABULARY: "int8"},
-    "fp8": {Role.EXPERT: "fp8", Role.GENERAL: "fp8", Role.ABSORBED: "bf16", Role.VOCABULARY: "bf16"},
-    "bf16": {Role.EXPERT: "bf16", Role.GENERAL: "bf16", Role.ABSORBED: "bf16", Role.VOCABULARY: "bf16"},
-}
-
 _ALIGNMENT = 64
-_BLOCK_VALUES = 1 << 20  # what one thread quantizes at once
 _MAX_THREADS = 8  # more would add memory, and wait for the GIL
 
 
@@ -46,7 +42,7 @@ class _Placement:
     """Where one matrix lies in the file."""
 
     spec: MatrixSpec
-    format: WeightFormat
+    choice: Choice
     offset: int
 
     @property
@@ -55,7 +51,7 @@ class _Placement:
 
     def regions(self) -> list[tuple[int, int]]:
         """The offset and the bytes per tile, of the codes and then of the scales."""
-        codes, scales = self.format.tile_bytes(self.spec.columns)
+        codes, scales = self.choice.format.tile_bytes(self.spec.columns)
         return [(self.offset, codes), (self._after(self.offset, codes), scales)]
 
     def end(self) -> int:
@@ -69,7 +65,7 @@ class _Placement:
         codes, scales = (
             file[offset : offset + shape[0] * shape[1] * size].reshape(*shape, size) for offset, size in self.regions()
         )
-        return Matrix(self.format, self.spec.rows, self.spec.columns, codes, scales)
+        return Matrix(self.choice.format, self.spec.rows, self.spec.columns, codes, scales)
 
 
 def cache_folder() -> Path:
@@ -84,16 +80,24 @@ class WeightCache:
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, precision: str) -> None:
         checkpoint.require(manifest.tensor_shapes())
         self._checkpoint, self._manifest = checkpoint, manifest
+        self.precision = resolve_precision(precision, checkpoint, manifest)
         self._placements: list[_Placement] = []
         self.size = 0
-        for spec in manifest.matrices:
-            self._placements.append(_Placement(spec, _choose_format(checkpoint, spec, precision), self.size))
+        for spec, choice in choose_formats(checkpoint, manifest, self.precision).items():
+            self._placements.append(_Placement(spec, choice, self.size))
             self.size = self._placements[-1].end()
         # A family is one folder in one precision. Only its newest file is kept.
-        self._family = f"{precision}-{_digest(str(checkpoint.folder.resolve()))}"
-        contents = [(placement.format.name, placement.spec) for placement in self._placements]
-        key = _digest((LAYOUT_VERSION, checkpoint.fingerprint(), contents))
+        self._family = f"{self.precision}-{_digest(str(checkpoint.folder.resolve()))}"
+        contents = [(each.choice.format.name, each.choice.keeps_codes, each.spec) for each in self._placements]
+        key = _digest((LAYOUT_VERSION, checkpoint.fingerprint(), checkpoint.schemes, contents))
         self.path = cache_folder() / f"{self._family}-{key}.weights"
+
+    def bytes_by_format(self) -> dict[str, int]:
+        """What is really served, largest first."""
+        sizes: Counter[str] = Counter()
+        for placement in self._placements:
+            sizes[placement.choice.format.name] += placement.end() - placement.offset
+        return dict(sizes.most_common())
 
     def load(self, threads: int) -> Weights:
         try:
@@ -125,12 +129,6 @@ class WeightCache:
         return np.frombuffer(mapping, np.uint8)
 
 
-def _choose_format(checkpoint: Checkpoint, spec: MatrixSpec, precision: str) -> WeightFormat:
-    if spec.role is Role.ROUTER:  # kept exactly, since a rounded router picks other experts
-        return WEIGHT_FORMATS["bf16" if checkpoint.tensors[spec.experts[0][0].tensor].dtype == "BF16" else "f32"]
-    return WEIGHT_FORMATS[PRECISIONS[precision][spec.role]]
-
-
 def _digest(key: object) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
@@ -145,42 +143,17 @@ def _write_atomically(path: Path, checkpoint: Checkpoint, placements: Sequence[_
         ):
             file.truncate(placements[-1].end())
 
-            def convert(block: tuple[_Placement, int, range]) -> None:
-                placement, expert, rows = block
-                values = _read_matrix(checkpoint, placement.spec, expert, rows)
+            def write(placement: _Placement, block: tuple[int, range]) -> None:
+                expert, rows = block
+                tiles = convert(checkpoint, placement.spec, placement.choice, expert, rows)
                 first_tile = expert * placement.tiles + rows.start // TILE_ROWS
-                for data, (offset, size) in zip(placement.format.pack(values), placement.regions(), strict=True):
+                for data, (offset, size) in zip(tiles, placement.regions(), strict=True):
                     if os.pwrite(file.fileno(), data.tobytes(), offset + first_tile * size) != data.nbytes:
                         raise OSError("the disk is full")
 
             for placement in progress.track(placements, description="Converting weights"):
-                list(workers.map(convert, _blocks(placement)))
+                list(workers.map(write, repeat(placement), blocks(placement.spec, placement.choice.format)))
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _blocks(placement: _Placement) -> Iterator[tuple[_Placement, int, range]]:
-    spec = placement.spec
-    height = round_up(ceil_div(_BLOCK_VALUES, spec.columns), placement.format.block_rows)
-    for expert in range(len(spec.experts)):
-        for start in range(0, spec.rows, height):
-            yield placement, expert, range(start, min(start + height, spec.rows))
-
-
-def _read_matrix(checkpoint: Checkpoint, spec: MatrixSpec, expert: int, rows: range) -> Floats:
-    if spec.transposed:
-        return _read_stacked(checkpoint, spec.experts[expert], range(spec.columns)).T[rows.start : rows.stop]
-    return _read_stacked(checkpoint, spec.experts[expert], rows)
-
-
-def _read_stacked(checkpoint: Checkpoint, runs: Sequence[Rows], rows: range) -> Floats:
-    """Some rows of the matrix that these runs make when stacked."""
-    pieces, top = [], 0
-    for run in runs:
-        start, stop = max(rows.start - top, 0), min(rows.stop - top, run.count)
-        if start < stop:
-            pieces.append(checkpoint.read_rows(run.tensor, run.start + start, stop - start))
-        top += run.count
-    return np.concatenate(pieces)

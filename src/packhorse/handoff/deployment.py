@@ -75,6 +75,7 @@ def plan_deployment(settings: Settings, split: SplitSettings, source: ModelSourc
         "prefill_model": prefill.settings.model,
         "prefill_weights": prefill.settings.weights,
         "prefill_weights_bytes": prefill.weights.size,
+        "prefill_weight_formats": prefill.weights.bytes_by_format(),
         "prefill_kv_cache_memory_bytes": pools[Role.PREFILL].nbytes,
         "prefill_kv_cache_tokens": pools[Role.PREFILL].tokens,
     }

@@ -26,7 +26,7 @@ class Identity:
     tokenizer: str
     page_size: int
     samples: dict[str, list[float]]
-    """The first values of each tensor."""
+    """The first values of each tensor that is not quantized. Two quantizers may round the others far apart."""
 
     @classmethod
     def of(cls, blueprint: Blueprint) -> "Identity":
@@ -36,6 +36,7 @@ class Identity:
         added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
         vocabulary = tokenizer.get("model", {}).get("vocab", {})
         names = {spec.experts[0][0].tensor for spec in manifest.matrices} | {v.parts[0][0] for v in manifest.vectors}
+        names = {name for name in names if not checkpoint.is_quantized(name)}
         return cls(
             structure=_digest(trace.calls),
             rope=_digest(trace.frequencies),

@@ -20,5 +20,4 @@ def define_model(folder: Path) -> Model:
         raise CheckpointError(
             f"{config.path} has the unknown architecture {model_type!r}. Packhorse runs {', '.join(ARCHITECTURES)}."
         )
-    config.require("quantization_config", None)
     return ARCHITECTURES[model_type](config)
