@@ -144,8 +144,10 @@ struct Nvfp4Weights {
   template <int Rows>
   [[gnu::always_inline]] static void multiply(const Tile* tiles, const Row* rows, int columns,
                                               Panel<Rows, kTiles>& panel) {
-    for (ptrdiff_t group = 0; group < ceil_div(columns, kGroup); ++group)
-      unrolled<2>([&](int half) { add_block(tiles, rows, group, half, panel); });
+    for (ptrdiff_t group = 0; group < ceil_div(columns, kGroup); ++group) {
+      add_block(tiles, rows, group, 0, panel);
+      add_block(tiles, rows, group, 1, panel);
+    }
     panel.each([&](int, int t, Vec& total) { total = total * load(row_scales(tiles[t])) * splat(E4m3::kFactor / 2); });
   }
 
@@ -157,7 +159,8 @@ struct Nvfp4Weights {
     const auto x = [&](int r) -> auto& { return static_cast<const ActivationGroup*>(rows[r].input)[group]; };
     Dot<4> dots[Rows][kTiles];
     panel.each([&](int r, int t, Vec&) { dots[r][t].start(x(r).half_biases[half]); });
-    unrolled<2 * kLines>([&](int quad) {
+    // Left to itself, GCC calls this lambda, and the dot products go through memory.
+    unrolled<2 * kLines>([&](int quad) __attribute__((always_inline)) {
       Quad weights[kTiles];
       unrolled<kTiles>([&](int t) {
         const uint8_t* line = tiles[t].codes + (block * kLines + quad / 2) * kLineBytes;
