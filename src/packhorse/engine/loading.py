@@ -20,6 +20,7 @@ from packhorse.engine.scheduler import Policy, Scheduler
 from packhorse.engine.service import ServiceInfo
 from packhorse.engine.settings import PoolSize, Settings, fit_context, size_pool
 from packhorse.errors import SettingsError
+from packhorse.formats.cache_scales import read_cache_scales
 from packhorse.formats.pages import PageLayout
 from packhorse.formats.sizes import format_size
 from packhorse.formats.source import ModelSource
@@ -46,7 +47,8 @@ class Blueprint:
             max_num_seqs=min(settings.max_num_seqs, settings.max_num_batched_tokens),
         )
         self.threads = settings.threads or usable_cores()
-        self.layout = PageLayout(self.model.slabs, settings.kv_cache_dtype, settings.block_size)
+        scales = read_cache_scales(self.checkpoint, self.model.slabs) if settings.kv_cache_dtype == "fp8" else {}
+        self.layout = PageLayout(self.model.slabs, settings.kv_cache_dtype, settings.block_size, scales)
 
     def describe(self, pool: PoolSize, max_model_len: int) -> ServiceInfo:
         resolved = asdict(self.settings) | {
@@ -85,10 +87,13 @@ class Blueprint:
                 f"Lower {pool.flag} or --max-num-batched-tokens."
             ) from error
         formats = ", ".join(f"{format_size(size)} in {name}" for name, size in self.weights.bytes_by_format().items())
+        cache = self.layout.format
+        if cache == "fp8":
+            cache += " (scales from the checkpoint)" if self.layout.scales else " (scale 1: the checkpoint has none)"
         logger.info(
             "Weights: %s (%s). Cache: %d tokens in %s of %s, guard %s. Kernels: %s. Threads: %d",
             *(format_size(weights.nbytes), formats, pool.tokens, format_size(pool.nbytes)),
-            *(self.layout.format, settings.kv_guard, self.instruction_set or "reference", self.threads),
+            *(cache, settings.kv_guard, self.instruction_set or "reference", self.threads),
         )
         seals = (
             Seals(ledger, lambda page: xxh3_64_intdigest(backend.pool[page])) if settings.kv_guard == "full" else None

@@ -113,20 +113,27 @@ class WeightCache:
         return Weights({placement.spec: placement.matrix(file) for placement in self._placements}, vectors)
 
     def _map(self, threads: int) -> Bytes:
+        if not self._is_complete():  # a complete cache needs no lock, and so may be read-only
+            self._convert(threads)
+        with self.path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+        mapping.madvise(mmap.MADV_WILLNEED)
+        return np.frombuffer(mapping, np.uint8)
+
+    def _is_complete(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size == self.size
+
+    def _convert(self, threads: int) -> None:
         path = self.path
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f"{self._family}.lock")):  # of servers that start together, one does the work
-            if not path.exists() or path.stat().st_size != self.size:
+            if not self._is_complete():
                 for outdated in path.parent.glob(f"{self._family}-*"):
                     outdated.unlink()  # a server that has it mapped keeps its bytes
                 if (free := shutil.disk_usage(path.parent).free) < self.size:
                     raise OSError(f"they take {format_size(self.size)}, and {format_size(free)} is free")
                 logger.info("Converting the weights, once, into %s (%s)", path, format_size(self.size))
                 _write_atomically(path, self._checkpoint, self._placements, threads)
-            with path.open("rb") as file:
-                mapping = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
-        mapping.madvise(mmap.MADV_WILLNEED)
-        return np.frombuffer(mapping, np.uint8)
 
 
 def _digest(key: object) -> str:
