@@ -11,7 +11,7 @@ from packhorse.engine.settings import Settings, SplitSettings
 from packhorse.errors import SettingsError
 from packhorse.formats.source import ModelSource
 from packhorse.handoff.deployment import plan_deployment
-from tests.support import engines, tiny
+from tests.support import engines, servers, tiny
 from tests.support.quantized import BlockFp8, CompressedFp8, Int4, Nvfp4, dequantized_checkpoint, quantize_checkpoint
 
 LAYOUTS = [
@@ -82,6 +82,16 @@ def test_prefill_keeps_four_bit_tensors_and_workers_find_the_same_files(source, 
     assert set(deployment.info.settings["prefill_weight_formats"]) == {"int4", "fp8"}
     for orders in deployment.orders:
         assert Blueprint(orders.settings, ModelSource(orders.settings.model)).weights.path.exists()
+
+
+def test_a_split_server_answers_as_a_single_one_does(source, tmp_path):
+    folder, prompt = quantize_checkpoint(source, tmp_path, Nvfp4()), tiny.random_prompt(40, seed=2)
+    [alone] = engines.run(engines.load(folder), [engines.request(prompt)])
+    flags = ("--disaggregate", "--prefill-weights", "auto", "--prefill-kv-cache-dtype", "fp8")
+    with servers.serve(folder, *flags) as server:
+        [choice] = server.complete(prompt, 8, logprobs=0)["choices"]
+        assert choice["logprobs"]["token_logprobs"] == [each.chosen for each in alone.logprobs]
+        assert set(server.info()["weight_formats"]) == {"nvfp4", "bf16"}
 
 
 @pytest.mark.parametrize("layout", [BlockFp8(), Nvfp4(), None], ids=repr)
