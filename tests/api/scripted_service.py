@@ -49,7 +49,7 @@ class ScriptedService:
 
     def submit(self, requests):
         for request in requests:
-            check_request(request, VOCAB_SIZE, MAX_MODEL_LEN)
+            check_request(request, self.info.vocab_size, self.info.max_model_len)
         if self.full:
             raise UnavailableError("The queue is full.")
         self.requests += requests

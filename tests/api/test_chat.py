@@ -50,9 +50,9 @@ def test_logprobs_carry_each_tokens_true_bytes(api, stream):
 def test_null_content_and_parts_give_the_prompt_of_plain_strings(start_server, name):
     api = start_server(hub_text(name))
     api.service.script = [33]
-    calls = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
 
-    def conversation(system, nothing, a, two_lines):
+    def conversation(system, nothing, arguments, a, two_lines):
+        calls = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}]
         return [
             {"role": system, "content": two_lines},
             {"role": "user", "content": a},
@@ -61,8 +61,8 @@ def test_null_content_and_parts_give_the_prompt_of_plain_strings(start_server, n
         ]
 
     part = {"type": "text", "text": "a"}
-    api.post(CHAT, messages=conversation("developer", None, [part], [part, part]), max_tokens=1)
-    assert list(api.service.requests[0].prompt) == api.text.encode_chat(conversation("system", "", "a", "a\na"))
+    api.post(CHAT, messages=conversation("developer", None, "{}", [part], [part, part]), max_tokens=1)
+    assert list(api.service.requests[0].prompt) == api.text.encode_chat(conversation("system", "", {}, "a", "a\na"))
 
 
 def test_the_length_is_what_was_asked_or_else_the_rest_of_the_context(api):

@@ -1,6 +1,7 @@
 """The real mixture of experts, with default flags."""
 
 import functools
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,6 +54,25 @@ def test_it_answers_a_chat(server, turns, answer):
     [choice] = server.openai.chat.completions.create(model=model.id, messages=messages, temperature=0).choices
     assert (model.id, choice.finish_reason) == (GRANITE, "stop")
     assert answer in choice.message.content
+
+
+def test_it_calls_a_tool_and_uses_the_result(server):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    weather = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
+    tools = [{"type": "function", "function": weather}]
+    # The default system message has today's date, which would change the answer from day to day.
+    system = "You have tools. To use one, respond with <|tool_call|> and a JSON list of calls."
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": "What is the weather in Boston?"}]
+    request = {"model": GRANITE, "tools": tools, "temperature": 0, "max_completion_tokens": 80}
+
+    [choice] = server.openai.chat.completions.create(messages=messages, **request).choices
+    assert choice.finish_reason == "tool_calls", choice.message
+    [call] = choice.message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Boston"})
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17, "sky": "fog"}'}]
+    chunks = server.openai.chat.completions.create(messages=messages, stream=True, **request)
+    assert "17" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
 @pytest.mark.parametrize("length", [16, 64, 300, 2000])
@@ -131,7 +151,7 @@ def test_null_content_and_content_parts_give_the_prompt_that_strings_do(server):
     tokens = tokenize(server, messages=in_parts)
     assert tokens == tokenize(server, messages=plain)
     prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
-    assert "assistant<|end_of_role|><|end_of_text|>" in prompt
+    assert 'assistant<|end_of_role|><|tool_call|>[{"name": "weigh", "arguments": {}}]<|end_of_text|>' in prompt
     assert "tool<|end_of_role|>a<|end_of_text|>" in prompt
     reply = server.openai.chat.completions.create(model=GRANITE, messages=in_parts, max_completion_tokens=1)
     assert reply.usage.prompt_tokens == len(tokens)

@@ -11,14 +11,14 @@ def test_real_models_have_their_end_tokens(name, ids):
     assert hub_text(name).stop_token_ids == ids
 
 
-def test_stop_ids_are_the_union_of_three_files(tmp_path):
+def test_stop_ids_are_the_union_of_all_that_the_files_declare(tmp_path):
     text = small_text(
         tmp_path,
-        config={"eos_token_id": 0},
+        config={"eos_token_id": 0, "text_config": {"eos_token_id": 4}},
         generation_config={"eos_token_id": [6, 7]},
         tokenizer_config={"eos_token": {"content": "</s>"}},
     )
-    assert text.stop_token_ids == {0, 2, 6, 7}
+    assert text.stop_token_ids == {0, 2, 4, 6, 7}
 
 
 def test_sampling_defaults_come_from_the_generation_config(tmp_path):
@@ -49,6 +49,7 @@ def test_a_template_comes_from_its_own_file_or_else_the_config(tmp_path):
         ("tokenizer.json", b'{"model": '),
         ("config.json", None),
         ("config.json", b'{"eos_token_id": "2"}'),
+        ("config.json", b'{"text_config": 1}'),
         ("generation_config.json", b"{"),
         ("generation_config.json", b'{"top_k": 0.5}'),
         ("tokenizer_config.json", b"[]"),

@@ -20,7 +20,7 @@ BodyT = TypeVar("BodyT", bound=Body)
 async def read_body(request: Request, schema: type[BodyT]) -> BodyT:
     """The Content-Type is not consulted, since `curl -d` calls everything a form."""
     fields = _parse(await _receive(request))
-    refuse_unsupported(fields)
+    refuse_unsupported({name: value for name, value in fields.items() if name not in schema.model_fields})
     try:
         return schema.model_validate(fields)
     except ValidationError as error:

@@ -26,6 +26,8 @@ class Prompt:
     params: SamplingParams
     continued: bool
     """Whether the answer carries on the prompt's text. A chat reply is a text of its own."""
+    markers: tuple[str, ...] = ()
+    """What a parser will look for in the answer."""
 
 
 @dataclass(slots=True)
@@ -105,6 +107,7 @@ class Generation:
         detokenizer = Detokenizer(
             self._model.text.tokenizer,
             skip_special_tokens=body.skip_special_tokens,
+            markers=prompt.markers,
             after=prompt.tokens if prompt.continued else (),
         )
         keep_stop = body.include_stop_str_in_output

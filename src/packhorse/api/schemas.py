@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, model_validator
 
 from packhorse.errors import InvalidRequestError
+from packhorse.text.model_text import ModelText
+from packhorse.text.strict_json import parse_json
 
 MAX_N = 128
 MAX_CHOICES = 256
@@ -46,9 +48,42 @@ def _part_text(part: object) -> str:
     raise ValueError('A part should look like {"type": "text", "text": "..."}')
 
 
+def _as_tool(tool: object) -> object:
+    """Left as it was sent, since templates print it and the order of its keys shows."""
+    match tool:
+        case {"type": "function", "function": {"strict": True}}:
+            raise ValueError("strict is not supported, since arguments are not held to the schema. Leave it out")
+        case {"type": "function", "function": {"name": str(name), **rest}} if name:
+            if not isinstance(rest.get("parameters"), dict | None):
+                raise ValueError("parameters should be a JSON schema")
+            return tool
+    raise ValueError('A tool should look like {"type": "function", "function": {"name": "..."}}')
+
+
+def _as_tool_choice(choice: object) -> object:
+    if choice not in ("auto", "none"):
+        raise ValueError('Only "auto" and "none" are supported; a call cannot be forced')
+    return choice
+
+
+def _as_tool_call(call: object) -> object:
+    """OpenAI sends arguments as a string of JSON, and templates expect an object."""
+    match call:
+        case {"id": str(call_id), "function": {"name": str(name), **rest}}:
+            arguments = rest.get("arguments") or {}
+            if isinstance(arguments, str):
+                arguments = parse_json(arguments)
+            if not isinstance(arguments, dict):
+                raise ValueError("arguments should hold a JSON object")
+            return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    raise ValueError('A call should look like {"id": "...", "function": {"name": "...", "arguments": "{}"}}')
+
+
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Tools = Annotated[list[Annotated[dict[str, Any], PlainValidator(_as_tool)]], Field(fail_fast=True)]
+ToolCalls = Annotated[list[Annotated[dict[str, Any], PlainValidator(_as_tool_call)]], Field(fail_fast=True)]
 
 
 class _Schema(BaseModel):
@@ -65,14 +100,27 @@ class _Schema(BaseModel):
 
 
 class Message(_Schema):
-    model_config = ConfigDict(extra="allow")  # templates read `name`, `tool_calls` and more
+    model_config = ConfigDict(extra="allow")  # templates read `name` and more
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[str, PlainValidator(_as_text)] = ""
+    tool_calls: ToolCalls = Field(default_factory=list)
+    tool_call_id: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
 
     def for_template(self) -> dict[str, Any]:
         # "developer" is OpenAI's newer name for a role that templates know as "system".
-        return dict(self) | {"role": "system" if self.role == "developer" else self.role}
+        role = "system" if self.role == "developer" else self.role
+        reasoning = self.reasoning or self.reasoning_content
+        optional = {
+            "tool_calls": self.tool_calls,
+            "tool_call_id": self.tool_call_id,
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+        }
+        present = {name: value for name, value in optional.items() if value}  # templates ask what is defined
+        return {"role": role, "content": self.content, **(self.model_extra or {}), **present}
 
 
 Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
@@ -85,6 +133,36 @@ class StreamOptions(_Schema):
 
 class Body(_Schema):
     model: str = ""
+
+
+class TemplateBody(Body):
+    """The fields that shape the prompt made from messages."""
+
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Annotated[str, PlainValidator(_as_tool_choice)] = "auto"
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool = True
+
+    @property
+    def callable_tools(self) -> Tools:
+        return self.tools if self.tool_choice == "auto" else []
+
+    def encode(self, text: ModelText, messages: Messages, *, add_special_tokens: bool) -> list[int]:
+        return text.encode_chat(
+            [message.for_template() for message in messages],
+            tools=self.callable_tools,
+            template_variables=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            add_special_tokens=add_special_tokens,
+        )
+
+    @model_validator(mode="after")
+    def _check_template_kwargs(self) -> Self:
+        for name in ("messages", "tools", "add_generation_prompt"):
+            if name in self.chat_template_kwargs:
+                message = f"chat_template_kwargs may not set {name}. Send it as a field of the request."
+                raise InvalidRequestError("chat_template_kwargs", message)
+        return self
 
 
 class GenerationBody(Body):
@@ -137,14 +215,14 @@ class CompletionBody(GenerationBody):
         return self
 
 
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, TemplateBody):
     messages: Messages
     max_completion_tokens: Annotated[Int64, Field(ge=1)] | None = None
     max_tokens: Annotated[Int64, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     echo: bool = False
-    add_generation_prompt: bool = True
+    parallel_tool_calls: bool = True
     add_special_tokens: bool = False  # the template writes them
 
     @model_validator(mode="after")
@@ -156,10 +234,9 @@ class ChatBody(GenerationBody):
         return self
 
 
-class TokenizeBody(Body):
+class TokenizeBody(TemplateBody):
     prompt: str | None = None
     messages: Messages | None = None
-    add_generation_prompt: bool = True
     add_special_tokens: bool | None = None
 
 

@@ -47,9 +47,11 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 
 def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    for offer, choice in [("tools", "tool_choice"), ("functions", "function_call")]:
-        if fields.get(offer) and fields.get(choice) != "none":
-            raise InvalidRequestError(offer, f'{offer} is not supported. Leave it out, or set {choice} to "none".')
+    """`fields` are those that the route has no use for."""
+    if fields.get("tools") and fields.get("tool_choice") != "none":
+        raise InvalidRequestError("tools", "tools is not supported on this route. Use /v1/chat/completions.")
+    if fields.get("functions") and fields.get("function_call") != "none":
+        raise InvalidRequestError("functions", "functions is not supported. Use tools.")
     for name, value in fields.items():
         if name in _NEUTRAL_VALUES and value is not None and value not in _NEUTRAL_VALUES[name]:
             raise InvalidRequestError(name, f"{name} asks for something that is not supported. Leave it out.")

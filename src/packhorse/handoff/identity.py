@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -32,14 +33,11 @@ class Identity:
     def of(cls, blueprint: Blueprint) -> "Identity":
         trace, checkpoint, manifest = _Trace(), blueprint.checkpoint, blueprint.model.manifest
         blueprint.model.forward(cast(Ops[None], trace))
-        tokenizer = read_json_object(checkpoint.folder / "tokenizer.json")
-        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
-        vocabulary = tokenizer.get("model", {}).get("vocab", {})
         names = {spec.experts[0][0].tensor for spec in manifest.matrices} | {v.parts[0][0] for v in manifest.vectors}
         return cls(
             structure=_digest(trace.calls),
             rope=_digest(trace.frequencies),
-            tokenizer=_digest(vocabulary | added if isinstance(vocabulary, dict) else [vocabulary, added]),
+            tokenizer=_digest(_vocabulary(checkpoint.folder)),
             page_size=blueprint.layout.page_size,
             samples={name: checkpoint.read_rows(name, 0, 1)[0, :_SAMPLE_VALUES].tolist() for name in sorted(names)},
         )
@@ -82,6 +80,16 @@ class _Trace:
                 return [length for _, length in operand.parts]
             case _:
                 return repr(operand)
+
+
+def _vocabulary(folder: Path) -> object:
+    if (ranks := folder / "tiktoken.model").exists():
+        named = read_json_object(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
+        return [ranks.read_text(encoding="latin-1").split(), {slot: token["content"] for slot, token in named.items()}]
+    tokenizer = read_json_object(folder / "tokenizer.json")
+    added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+    vocabulary = tokenizer.get("model", {}).get("vocab", {})
+    return vocabulary | added if isinstance(vocabulary, dict) else [vocabulary, added]
 
 
 def _digest(value: object) -> str:

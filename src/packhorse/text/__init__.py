@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizers, chat templates and stop strings."""
+"""Between text and token ids: tokenizers, chat templates, stop strings, reasoning and tool calls."""

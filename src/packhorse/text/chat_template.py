@@ -27,11 +27,12 @@ class ChatTemplate:
         self._template = environment.from_string(source, globals={**helpers, **special_tokens})
         self.source = source
 
-    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+    def render(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool, variables: Mapping[str, Any] | None = None
+    ) -> str:
+        context = {"tools": None, "documents": None, **(variables or {})}
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=add_generation_prompt, tools=None, documents=None
-            )
+            return self._template.render(context, messages=messages, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # a template meets messages that it did not expect with any exception at all
             raise InvalidRequestError("messages", f"The model's chat template refused messages: {error}") from error
 

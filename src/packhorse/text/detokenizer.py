@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from packhorse.text.tokenizer import Tokenizer
 
@@ -9,20 +9,31 @@ _LONGEST_CHARACTER = 4  # in bytes of UTF-8, and so in tokens
 
 
 class Detokenizer:
-    """`after` is the tokens being continued. They may end within a character, and they decide on a leading space."""
+    """`after` is the tokens being continued. They may end within a character, and they decide on a leading space.
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool = False, after: Sequence[int] = ()) -> None:
+    `markers` are the special tokens that a parser awaits, which are never skipped.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        skip_special_tokens: bool = False,
+        markers: Collection[str] = (),
+        after: Sequence[int] = (),
+    ) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
+        self._markers = {marker.encode() for marker in markers}
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drop_space = tokenizer.adds_leading_space
         self.extend(after[-_LONGEST_CHARACTER:])
 
     def add(self, token: int) -> str:
         """The characters that this token completes."""
-        if self._skip_special_tokens and self._tokenizer.is_special(token):
-            return ""
         data = self._tokenizer.token_bytes(token)
+        if self._skip_special_tokens and self._tokenizer.is_special(token) and data not in self._markers:
+            return ""
         if self._drop_space and data:
             self._drop_space = False
             data = data.removeprefix(b" ")

@@ -44,9 +44,5 @@ def _encode(text: ModelText, body: TokenizeBody) -> list[int]:
     if body.prompt is not None and body.messages is None:
         return text.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     if body.messages is not None and body.prompt is None:
-        return text.encode_chat(
-            [message.for_template() for message in body.messages],
-            add_generation_prompt=body.add_generation_prompt,
-            add_special_tokens=body.add_special_tokens is True,
-        )
+        return body.encode(text, body.messages, add_special_tokens=body.add_special_tokens is True)
     raise InvalidRequestError("prompt", "Send exactly one of prompt and messages.")

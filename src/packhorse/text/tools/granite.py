@@ -1,0 +1,26 @@
+"""Granite 3: `<|tool_call|>[{"name": ..., "arguments": {...}}, ...]`."""
+
+from collections.abc import Sequence
+
+from packhorse.text.chat_template import Message
+from packhorse.text.strict_json import parse_leading_json, to_json
+from packhorse.text.tools.tool_format import Call, Tool, ToolFormat
+
+
+class Granite(ToolFormat):
+    model_types = ("granitemoe",)
+    signature = "<|tool_call|>"
+    openings = (signature, "<tool_call>")  # 3.1 is told to write the first, and often writes the second
+    closing = None
+
+    def parse(self, text: str, tools: Sequence[Tool]) -> tuple[list[Call], str]:
+        value, rest = parse_leading_json(text)
+        return [Call.from_json(call) for call in (value if isinstance(value, list) else [value])], rest
+
+    def history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """The template ignores `tool_calls`, and the model would see results of calls that it never made."""
+        return [self._with_calls_in_content(message) if "tool_calls" in message else message for message in messages]
+
+    def _with_calls_in_content(self, message: Message) -> Message:
+        calls = to_json([call["function"] for call in message["tool_calls"]])
+        return {**message, "content": message["content"] + self.signature + calls}
