@@ -61,7 +61,7 @@ def test_it_calls_a_tool_and_uses_the_result(server):
     weather = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
     tools = [{"type": "function", "function": weather}]
     # The default system message has today's date, which would change the answer from day to day.
-    system = "You have tools. To use one, respond with <|tool_call|> and a JSON list of calls."
+    system = 'You have tools. To use one, respond with <|tool_call|>[{"name": ..., "arguments": {...}}].'
     messages = [{"role": "system", "content": system}, {"role": "user", "content": "What is the weather in Boston?"}]
     request = {"model": GRANITE, "tools": tools, "temperature": 0, "max_completion_tokens": 80}
 
