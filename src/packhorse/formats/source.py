@@ -17,6 +17,7 @@ _SMALL_FILES = [
     MODELOPT_CONFIG,
     "generation_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
