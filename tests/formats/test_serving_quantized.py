@@ -79,7 +79,7 @@ def plan(model, prefill_model=None):
 
 def test_prefill_keeps_four_bit_tensors_and_workers_find_the_same_files(source, tmp_path):
     deployment = plan(quantize_checkpoint(source, tmp_path, Int4(), "mlp"))
-    assert set(deployment.info.settings["prefill_weight_formats"]) == {"int4", "fp8"}
+    assert set(deployment.info.settings["prefill_weight_formats"]) == {"int4", "fp8", "bf16"}  # the vocabulary stays in BF16
     for orders in deployment.orders:
         assert Blueprint(orders.settings, ModelSource(orders.settings.model)).weights.path.exists()
 

@@ -85,7 +85,7 @@ def test_bf16_keeps_every_value_when_blocks_straddle_tensors(folder, monkeypatch
 
 def test_int4_means_int4_experts_and_int8_elsewhere(folder):
     formats = {(spec.role, matrix.format.name) for spec, matrix in load(folder).weights.matrices.items()}
-    assert formats == {(Role.EXPERT, "int4"), (Role.GENERAL, "int8"), (Role.ROUTER, "bf16")}
+    assert formats == {(Role.EXPERT, "int4"), (Role.GENERAL, "int8"), (Role.VOCABULARY, "int8"), (Role.ROUTER, "bf16")}
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8", "bf16"])
