@@ -53,7 +53,7 @@ def test_a_bad_command_line(arguments, message):
     ("flags", "message"),
     [
         ("--block-size 24", "--block-size must be a positive multiple of 16, not 24."),
-        ("--max-model-len 4097", "--max-model-len 4097 is more than the model's context; the most is 4096."),
+        ("--max-model-len 4097", "--max-model-len 4097 is more than the model's context of 4096."),
         (
             "--kv-cache-memory-bytes 1KiB",
             "--kv-cache-memory-bytes 1024 holds no page; one page of 16 tokens takes 1536",
