@@ -2,18 +2,21 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
+from packhorse import __version__
 from packhorse.backends.ops import Ops, Rope
 from packhorse.engine.loading import Blueprint
+from packhorse.formats.checkpoint import Checkpoint
 from packhorse.formats.json_file import read_json_object
 from packhorse.formats.specs import MatrixSpec, VectorSpec
 
-_SAMPLE_VALUES = 64
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 4, 16
 _ROUNDING = 2**-7  # twice what storing a value in BF16 can change it by
 
 
@@ -21,35 +24,39 @@ _ROUNDING = 2**-7  # twice what storing a value in BF16 can change it by
 class Identity:
     """Precision is left out on purpose, of the weights and of the cache."""
 
+    release: str
+    """A successor runs whatever is installed by then, and its pages or messages may be laid out differently."""
     structure: str
     rope: str
     tokenizer: str
     page_size: int
-    samples: dict[str, list[float]]
-    """The first values of each tensor."""
+    samples: list[tuple[str, bytes]]
+    """Some values of each tensor, in float32 and in order of use, so that a tied head is compared with a stored one."""
 
     @classmethod
     def of(cls, blueprint: Blueprint) -> "Identity":
-        trace, checkpoint, manifest = _Trace(), blueprint.checkpoint, blueprint.model.manifest
+        trace, checkpoint = _Trace(), blueprint.checkpoint
         blueprint.model.forward(cast(Ops[None], trace))
         tokenizer = read_json_object(checkpoint.folder / "tokenizer.json")
-        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or []}
         vocabulary = tokenizer.get("model", {}).get("vocab", {})
-        names = {spec.experts[0][0].tensor for spec in manifest.matrices} | {v.parts[0][0] for v in manifest.vectors}
         return cls(
+            release=__version__,
             structure=_digest(trace.calls),
             rope=_digest(trace.frequencies),
             tokenizer=_digest(vocabulary | added if isinstance(vocabulary, dict) else [vocabulary, added]),
             page_size=blueprint.layout.page_size,
-            samples={name: checkpoint.read_rows(name, 0, 1)[0, :_SAMPLE_VALUES].tolist() for name in sorted(names)},
+            samples=[(name, _sample(checkpoint, name)) for name in trace.tensors],
         )
 
     def difference(self, other: "Identity") -> str | None:
         """The first field that keeps the two apart."""
+        if self.release != other.release:
+            return f"Packhorse release ({self.release} and {other.release})"
         if self.structure != other.structure:
             return "base model (config.json gives another architecture, size or constant)"
-        for name in (name for name in self.samples if name in other.samples):
-            mine, theirs = np.array(self.samples[name]), np.array(other.samples[name])
+        for (_, mine_bytes), (name, their_bytes) in zip(self.samples, other.samples, strict=True):
+            mine, theirs = np.frombuffer(mine_bytes, np.float32), np.frombuffer(their_bytes, np.float32)
             if not np.allclose(mine, theirs, rtol=_ROUNDING, atol=1e-7, equal_nan=True):
                 return f"base model (the values of {name})"
         if self.rope != other.rope:
@@ -67,6 +74,7 @@ class _Trace:
     def __init__(self) -> None:
         self.calls: list[Any] = []
         self.frequencies: list[list[float]] = []
+        self.tensors: list[str] = []
 
     def __getattr__(self, op: str) -> Callable[..., None]:
         return lambda *args, **kwargs: self.calls.append([op, *map(self._describe, [*args, *kwargs.values()])])
@@ -77,11 +85,25 @@ class _Trace:
                 self.frequencies.append(operand.frequencies.tolist())
                 return "rope"
             case MatrixSpec():
-                return len(operand.experts), operand.rows, operand.columns
+                shapes = {run.tensor: run.shape for runs in operand.experts for run in runs}
+                self.tensors += shapes
+                return len(operand.experts), operand.rows, operand.columns, list(shapes.values())
             case VectorSpec():
+                self.tensors += [name for name, _ in operand.parts]
                 return [length for _, length in operand.parts]
             case _:
                 return repr(operand)
+
+
+def _sample(checkpoint: Checkpoint, name: str) -> bytes:
+    """A grid over the whole tensor, since a fine-tune may leave its first rows alone, or the first of its experts."""
+    *outer, width = checkpoint.tensors[name].shape
+    rows, columns = _spread(_SAMPLE_ROWS, math.prod(outer)), _spread(_SAMPLE_COLUMNS, width)
+    return b"".join(checkpoint.read_rows(name, row, 1)[0, columns].tobytes() for row in rows)
+
+
+def _spread(count: int, size: int) -> list[int]:
+    return sorted({(size - 1) * index // (count - 1) for index in range(count)})
 
 
 def _digest(value: object) -> str:
