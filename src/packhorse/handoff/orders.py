@@ -5,6 +5,8 @@ from enum import StrEnum
 
 from packhorse.engine.settings import POOL_FLAG, Settings
 
+_TICKS_PER_LEASE = 5
+
 
 class Role(StrEnum):
     PREFILL = "prefill"
@@ -22,6 +24,11 @@ class WorkerOrders:
     transfer_dtype: str
     """The decode pool's, which pages are converted to before they are sent."""
     lease_seconds: float
+
+    @property
+    def tick_seconds(self) -> float:
+        """Between heartbeats, and between an idle worker's looks at its leases."""
+        return self.lease_seconds / _TICKS_PER_LEASE
 
 
 POOL_FLAGS = {Role.PREFILL: "--prefill-kv-cache-memory-bytes", Role.DECODE: POOL_FLAG}

@@ -1,6 +1,7 @@
-"""Starts worker processes, connects them, and replaces those that die."""
+"""Starts worker processes, connects them, and replaces those that die or freeze."""
 
 import logging
+import signal
 import socket
 import subprocess
 import sys
@@ -20,6 +21,8 @@ from packhorse.handoff.orders import Role, WorkerOrders
 logger = logging.getLogger(__name__)
 
 _MAX_RESTART_DELAY = 30.0
+_MIN_SILENCE_SECONDS = 5.0  # however short the lease, a busy machine must not cost a worker its life
+_WATCH_SECONDS = 0.5
 
 SocketPair = Callable[[], tuple[socket.socket, socket.socket]]
 """Gives the prefill worker's end, then the decode worker's."""
@@ -39,6 +42,7 @@ class _Process:
     popen: subprocess.Popen[bytes]
     link: Link
     ready: bool = False
+    silent_seconds: float = 0.0
     complaint: str | None = None
 
     @property
@@ -69,9 +73,12 @@ class Supervisor:
                 if self._start_error:
                     raise SettingsError(self._start_error)
                 self._serving = True
-        except BaseException:
+        except BaseException as error:
             self.stop()
+            if isinstance(error, OSError):
+                raise SettingsError(f"Cannot start a worker: {error.strerror}. Ask for fewer workers.") from error
             raise
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def stop(self) -> None:
         with self.lock:
@@ -107,6 +114,7 @@ class Supervisor:
 
     def _receive(self, process: _Process, message: m.Message, passed: socket.socket | None) -> None:
         with self.lock:
+            process.silent_seconds = 0.0
             match message:
                 case m.Ready():
                     self._shake_hands(process, message)
@@ -137,18 +145,34 @@ class Supervisor:
         prefiller.link.send(m.Connect(decoder.name), sending)
         decoder.link.send(m.Connect(prefiller.name), receiving)
 
+    def _watch(self) -> None:
+        """A frozen worker would hold its requests for ever, and as it has the least in flight, attract the retries.
+
+        Silence is counted in rounds and not read from a clock, so that a pause of the whole server kills nobody.
+        """
+        while not self._stopped.wait(_WATCH_SECONDS):
+            with self.lock:
+                for process in (process for process in self._processes.values() if process.ready):
+                    process.silent_seconds += _WATCH_SECONDS
+                    if process.silent_seconds > (limit := max(process.orders.lease_seconds, _MIN_SILENCE_SECONDS)):
+                        process.complaint = f"It was silent for {limit:g} seconds."
+                        process.popen.kill()
+
     def _bury(self, process: _Process) -> None:
         """Runs on the dead worker's reader thread, which then starts its successor."""
         with self.lock:
-            del self._processes[process.name]
-            if process.ready and not self._stopped.is_set():
-                self._listener.worker_died(process.name)
-            if not self._serving:  # keep `start` from taking the others for all
-                self._start_error = self._start_error or process.complaint or f"Worker {process.name} died at start."
+            process.popen.kill()
+            if self._serving:  # at once, since a large process takes a while to end
+                del self._processes[process.name]
+                if process.ready and not self._stopped.is_set():
+                    self._listener.worker_died(process.name)
+            else:
+                cause = process.complaint or f"Worker {process.name} died at start. {_describe(process.popen.wait())}"
+                self._start_error = self._start_error or cause
                 self.lock.notify_all()
-        process.popen.kill()
+                return
         status = process.popen.wait()
-        if self._stopped.is_set() or not self._serving:
+        if self._stopped.is_set():
             return
         failures = 0 if process.ready else process.failed_starts + 1
         logger.error("Worker %s ended, and will be replaced. %s", process.name, process.complaint or _describe(status))
@@ -164,4 +188,6 @@ class Supervisor:
 
 
 def _describe(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "It was killed, as happens when memory runs out."
     return f"It got signal {-status}." if status < 0 else f"Its exit status was {status}."

@@ -24,8 +24,6 @@ from packhorse.handoff.link import Link
 from packhorse.handoff.orders import POOL_FLAGS, Role, WorkerOrders
 from packhorse.handoff.prefill import PrefillNode
 
-_TICKS_PER_LEASE = 5
-
 
 class Mailroom:
     """All of a worker's links, with one inbox."""
@@ -74,11 +72,9 @@ def main() -> None:
         mailroom.front.send(m.CannotStart(str(error)))
         mailroom.front.flush_and_close()
         return
-    tick = orders.lease_seconds / _TICKS_PER_LEASE
     mailroom.front.send(m.Ready(identity))
-    if orders.role is Role.PREFILL:
-        threading.Thread(target=_beat, args=(mailroom.front, tick), daemon=True).start()
-    _serve(node, mailroom.inbox, tick)
+    threading.Thread(target=_beat, args=(mailroom.front, orders.tick_seconds), daemon=True).start()
+    _serve(node, mailroom.inbox, orders.tick_seconds)
 
 
 def _load(orders: WorkerOrders, post: m.Post) -> tuple[PrefillNode | DecodeNode, Identity]:
