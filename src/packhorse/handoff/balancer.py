@@ -36,9 +36,9 @@ class Balancer:
             del self._assigned[work]
 
     def assign(self, work: Hashable, request: Request) -> str:
-        """There must be a worker."""
+        """There must be a worker. A tie goes by name, and not by which worker happened to load first."""
         keys = self._keys(request) if len(self._workers) > 1 else []
-        name = min(self._workers, key=lambda name: self._cost(self._workers[name], keys))
+        name = min(sorted(self._workers), key=lambda name: self._cost(self._workers[name], keys))
         worker = self._workers[name]
         for key in reversed(keys):  # as in the pool, a prefix is forgotten from its end
             worker.recent_pages[key] = None
