@@ -17,9 +17,12 @@ _VLLM_CACHE_NAMES = {"fp8_e4m3": "fp8", "bfloat16": "bf16"}
 
 def _size(text: str) -> int:
     try:
-        return parse_size(text)
+        size = parse_size(text)
     except ValueError as error:
         raise BadParameter(str(error)) from error
+    if size >= 2**63:
+        raise BadParameter(f"{text!r} is more than a machine can address.")
+    return size
 
 
 def _split_settings(disaggregate: bool, **flags: Any) -> SplitSettings | None:
@@ -131,4 +134,7 @@ def serve(
         define_model(source.folder)  # an unknown architecture is the first thing to tell
         text = ModelText.load(source.folder)
         service = SplitService(plan_deployment(settings, split, source)) if split else load_service(settings, source)
-        server.serve(create_app(service, text, model_name=served_model_name or model, api_key=api_key), sock)
+        try:
+            server.serve(create_app(service, text, model_name=served_model_name or model, api_key=api_key), sock)
+        finally:
+            service.stop()  # the app does so too, but only if it got as far as starting

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from packhorse.engine.loading import Blueprint
@@ -61,8 +62,10 @@ def plan_deployment(settings: Settings, split: SplitSettings, source: ModelSourc
     for (role, index), (threads, cpus) in zip(slots, split_cores(decode.threads, len(slots)), strict=True):
         resolved = replace(
             blueprints[role].settings,
-            model=str(blueprints[role].checkpoint.folder.absolute()),
+            model=_portable_path(blueprints[role].checkpoint.folder),
             threads=threads,
+            max_num_queued_reqs=0,  # the front's business, and perhaps too large for a message
+            max_num_queued_tokens=0,
             kv_cache_memory_bytes=pools[role].nbytes,
         )
         orders.append(
@@ -79,6 +82,15 @@ def plan_deployment(settings: Settings, split: SplitSettings, source: ModelSourc
         "prefill_kv_cache_tokens": pools[Role.PREFILL].tokens,
     }
     return Deployment(settings, orders, pools, identity, replace(info, settings={**info.settings, **resolved_split}))
+
+
+def _portable_path(folder: Path) -> str:
+    path = str(folder.absolute())
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        raise SettingsError(f"The path {path!a} is not UTF-8, which workers need. Rename the folder.") from None
+    return path
 
 
 def split_cores(threads: int, workers: int) -> list[tuple[int, tuple[int, ...]]]:
