@@ -9,17 +9,28 @@ from packhorse.errors import SettingsError
 from packhorse.formats.sizes import parse_size
 
 _Weights = Literal["auto", "int4", "int8", "fp8", "nvfp4", "bf16"]
-_CacheType = Literal["fp8", "bf16", "int8", "fp8_e4m3", "bfloat16"]
+_CacheType = Literal["fp8", "bf16", "int8", "fp8_e4m3", "bfloat16", "auto"]
 
 _DEFAULTS, _SPLIT = Settings(model=""), SplitSettings()
-_VLLM_CACHE_NAMES = {"fp8_e4m3": "fp8", "bfloat16": "bf16"}
+_VLLM_CACHE_NAMES = {"fp8_e4m3": "fp8", "bfloat16": "bf16", "auto": "bf16"}  # in vLLM, auto is the model's own type
 
 
 def _size(text: str) -> int:
     try:
-        return parse_size(text)
+        size = parse_size(text)
     except ValueError as error:
         raise BadParameter(str(error)) from error
+    if size >= 2**63:
+        raise BadParameter(f"{text!r} is more than a machine can address.")
+    return size
+
+
+def _length(text: str) -> int | None:
+    if text in ("auto", "-1"):  # vLLM's words for our default
+        return None
+    if not text.isdecimal() or int(text) == 0:
+        raise BadParameter(f"{text!r} is neither a positive number of tokens nor auto.")
+    return int(text)
 
 
 def _split_settings(disaggregate: bool, **flags: Any) -> SplitSettings | None:
@@ -54,7 +65,13 @@ def serve(
     ] = None,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.", show_default="MODEL")] = None,
     max_model_len: Annotated[
-        int | None, Option(min=1, help="Prompt plus output.", show_default="the model's, or what the cache holds")
+        int | None,
+        Option(
+            parser=_length,
+            metavar="TOKENS",
+            help="Prompt plus output.",
+            show_default="the model's, or what the cache holds",
+        ),
     ] = None,
     max_num_seqs: Annotated[int, Option(min=1, help="Requests that run at once.")] = _DEFAULTS.max_num_seqs,
     max_num_batched_tokens: Annotated[
@@ -100,6 +117,8 @@ def serve(
     from packhorse.models import define_model
     from packhorse.text.model_text import ModelText
 
+    if api_key is not None and not api_key.strip():  # as from --api-key "$KEY" when KEY is not set
+        raise SettingsError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
     settings = Settings(
         model=model,
         weights=weights,
@@ -131,4 +150,7 @@ def serve(
         define_model(source.folder)  # an unknown architecture is the first thing to tell
         text = ModelText.load(source.folder)
         service = SplitService(plan_deployment(settings, split, source)) if split else load_service(settings, source)
-        server.serve(create_app(service, text, model_name=served_model_name or model, api_key=api_key), sock)
+        try:
+            server.serve(create_app(service, text, model_name=served_model_name or model, api_key=api_key), sock)
+        finally:
+            service.stop()  # the app does so too, but only if it got as far as starting

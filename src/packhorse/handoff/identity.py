@@ -2,19 +2,22 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from packhorse.backends.ops import Ops, Rope
+from packhorse import __version__
+from packhorse.backends.ops import Ops, Rope, Router
 from packhorse.engine.loading import Blueprint
+from packhorse.formats.checkpoint import Checkpoint
 from packhorse.formats.json_file import read_json_object
 from packhorse.formats.specs import MatrixSpec, VectorSpec
 
-_SAMPLE_VALUES = 64
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 4, 16
 _ROUNDING = 2**-7  # twice what storing a value in BF16 can change it by
 
 
@@ -22,34 +25,37 @@ _ROUNDING = 2**-7  # twice what storing a value in BF16 can change it by
 class Identity:
     """Precision is left out on purpose, of the weights and of the cache."""
 
+    release: str
+    """A successor runs whatever is installed by then, and its pages or messages may be laid out differently."""
     structure: str
     rope: str
     tokenizer: str
     page_size: int
-    samples: dict[str, list[float]]
-    """The first values of each tensor that is not quantized. Two quantizers may round the others far apart."""
+    samples: list[tuple[str, bytes]]
+    """Some values of each tensor, in float32 and in order of use, so that a tied head is compared with a stored one."""
 
     @classmethod
     def of(cls, blueprint: Blueprint) -> "Identity":
-        trace, checkpoint, manifest = _Trace(), blueprint.checkpoint, blueprint.model.manifest
+        trace, checkpoint = _Trace(), blueprint.checkpoint
         blueprint.model.forward(cast(Ops[None], trace))
-        names = {spec.experts[0][0].tensor for spec in manifest.matrices} | {v.parts[0][0] for v in manifest.vectors}
-        names = {name for name in names if not checkpoint.is_quantized(name)}
         return cls(
+            release=__version__,
             structure=_digest(trace.calls),
-            rope=_digest(trace.frequencies),
+            rope=_digest(trace.ropes),
             tokenizer=_digest(_vocabulary(checkpoint.folder)),
             page_size=blueprint.layout.page_size,
-            samples={name: checkpoint.read_rows(name, 0, 1)[0, :_SAMPLE_VALUES].tolist() for name in sorted(names)},
+            samples=[(name, _sample(checkpoint, name)) for name in trace.tensors],
         )
 
     def difference(self, other: "Identity") -> str | None:
         """The first field that keeps the two apart."""
+        if self.release != other.release:
+            return f"Packhorse release ({self.release} and {other.release})"
         if self.structure != other.structure:
             return "base model (config.json gives another architecture, size or constant)"
-        for name in (name for name in self.samples if name in other.samples):
-            mine, theirs = np.array(self.samples[name]), np.array(other.samples[name])
-            if not np.allclose(mine, theirs, rtol=_ROUNDING, atol=1e-7, equal_nan=True):
+        for (_, mine_bytes), (name, their_bytes) in zip(self.samples, other.samples, strict=True):
+            mine, theirs = np.frombuffer(mine_bytes, np.float32), np.frombuffer(their_bytes, np.float32)
+            if mine_bytes and their_bytes and not np.allclose(mine, theirs, rtol=_ROUNDING, atol=1e-7, equal_nan=True):
                 return f"base model (the values of {name})"
         if self.rope != other.rope:
             return "RoPE (rope_theta or its scaling)"
@@ -65,7 +71,8 @@ class _Trace:
 
     def __init__(self) -> None:
         self.calls: list[Any] = []
-        self.frequencies: list[list[float]] = []
+        self.ropes: list[object] = []
+        self.tensors: list[str] = []
 
     def __getattr__(self, op: str) -> Callable[..., None]:
         return lambda *args, **kwargs: self.calls.append([op, *map(self._describe, [*args, *kwargs.values()])])
@@ -73,12 +80,21 @@ class _Trace:
     def _describe(self, operand: object) -> object:
         match operand:
             case Rope():
-                self.frequencies.append(operand.frequencies.tolist())
+                self.ropes.append((operand.frequencies.tolist(), operand.interleaved, operand.magnitude))
                 return "rope"
             case MatrixSpec():
-                return len(operand.experts), operand.rows, operand.columns
+                shapes = {
+                    run.tensor: run.shape
+                    for i in _spread(_SAMPLE_ROWS, len(operand.experts))
+                    for run in operand.experts[i]
+                }
+                self.tensors += shapes
+                return len(operand.experts), operand.rows, operand.columns, list(shapes.values())
             case VectorSpec():
+                self.tensors += [name for name, _ in operand.parts]
                 return [length for _, length in operand.parts]
+            case Router(bias=VectorSpec()):
+                return repr(replace(operand, bias=None)), self._describe(operand.bias)
             case _:
                 return repr(operand)
 
@@ -88,9 +104,25 @@ def _vocabulary(folder: Path) -> object:
         named = read_json_object(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
         return [ranks.read_text(encoding="latin-1").split(), {slot: token["content"] for slot, token in named.items()}]
     tokenizer = read_json_object(folder / "tokenizer.json")
-    added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+    added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or []}
     vocabulary = tokenizer.get("model", {}).get("vocab", {})
     return vocabulary | added if isinstance(vocabulary, dict) else [vocabulary, added]
+
+
+def _sample(checkpoint: Checkpoint, name: str) -> bytes:
+    """A grid over the whole tensor, since a fine-tune may leave its first rows alone, or the first of its experts.
+
+    A quantized tensor gives none: two quantizers may round the same value far apart.
+    """
+    if checkpoint.is_quantized(name):
+        return b""
+    *outer, width = checkpoint.tensors[name].shape
+    rows, columns = _spread(_SAMPLE_ROWS, math.prod(outer)), _spread(_SAMPLE_COLUMNS, width)
+    return b"".join(checkpoint.read_rows(name, row, 1)[0, columns].tobytes() for row in rows)
+
+
+def _spread(count: int, size: int) -> list[int]:
+    return sorted({(size - 1) * index // (count - 1) for index in range(count)})
 
 
 def _digest(value: object) -> str:

@@ -47,7 +47,7 @@ class Disconnected(_Struct, frozen=True):
 
 
 class Heartbeat(_Struct, frozen=True):
-    """From a prefill worker, several times in each lease, even in the middle of a long step."""
+    """From each worker, several times in each lease, even in the middle of a long step."""
 
 
 # ---- Between the front and a worker
