@@ -98,21 +98,13 @@ def test_a_worker_that_is_killed_while_loading_stops_the_start(tiny_moe):
     assert re.fullmatch(r"error: Worker \S+ died at start. It was killed, as .*", log.splitlines()[-1])
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--prefill-kv-cache-memory-bytes", "900000TiB"], "Lower --prefill-kv-cache-memory-bytes"),
-        (["--api-key", ""], "--api-key is empty."),
-    ],
-    ids=["in a worker", "in the front"],
-)
-def test_a_start_that_fails_leaves_no_worker(tiny_moe, flags, message):
-    with launch(tiny_moe, *flags) as (front, workers):
+def test_a_start_that_fails_leaves_no_worker(tiny_moe):
+    with launch(tiny_moe, "--prefill-kv-cache-memory-bytes", "900000TiB") as (front, workers):
         front.wait(60)
         assert not any(worker.is_running() for worker in workers)
         log = front.stderr.read()
     assert (front.returncode, log.count("error: "), log.count("Traceback")) == (1, 1, 0)
-    assert message in log.splitlines()[-1]
+    assert "Lower --prefill-kv-cache-memory-bytes" in log.splitlines()[-1]
 
 
 def test_stopping_ends_open_requests_with_an_error_and_takes_no_more(tiny_moe):

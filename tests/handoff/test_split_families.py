@@ -24,7 +24,7 @@ def test_a_family_split_equals_one_process_and_its_own_solo_runs(tmp_path, famil
         assert [len(answer.tokens) for answer in alone] == [40] * 3
         assert rig.run(*batch) == alone
         assert rig.counted()["preemptions"] > 0
-        assert rig.mishaps() == {}
+        assert rig.mishaps().keys() <= {"fenced"}  # a request may be preempted while its pages are on their way
 
 
 def test_pages_arrive_in_the_decode_checkpoints_scales(tmp_path):

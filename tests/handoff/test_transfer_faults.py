@@ -1,5 +1,6 @@
 """Parcels that are lost, repeated, reordered, cut or damaged between two living workers."""
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -104,8 +105,21 @@ def test_an_intact_parcel_with_the_wrong_pages_yields_no_token(rig, alone, mista
 @pytest.mark.parametrize("victim", [has_the_last_page, lambda frame: frame.is_result], ids=["pages", "logits"])
 def test_a_flipped_bit_is_counted_and_the_prompt_sent_again(rig, alone, victim):
     rig.relay.once(victim, flipped_at(-200))
-    assert rig.run(request(PROMPT)) == alone
+    answers = rig.run(request(PROMPT))
+    assert answers == alone
+    assert answers[0].cached_tokens == 0  # though the second attempt found the first in prefill's cache
     assert rig.mishaps() == {"intact": 1, "handoff_retries": 1}
+
+
+def test_parcels_that_die_with_their_sender_are_not_waited_for(rig, alone):
+    each, held = request(PROMPT), rig.relay.hold()
+    rig.submit(each)
+    wait_for(lambda: rig.service._router._shipped and held and held[-1].is_result)
+    rig.relay.reset()
+    psutil.Process(rig.pids("prefill")[0]).kill()
+    wait_for(lambda: rig.counted()["handoff_retries"])
+    assert rig.counted()["expired_leases"] == 0
+    assert rig.answers(each) == alone
 
 
 @pytest.mark.parametrize("index", [2, 5, HEADER_BYTES], ids=["length", "complement", "envelope"])

@@ -159,7 +159,8 @@ class Simulation:
 
     def _check_nothing_is_left(self):
         router, stats = self.cluster.router, self.cluster.router.stats()
-        left = [router._requests, router._grants, self.cluster.prefillers._assigned, self.cluster.decoders._assigned]
+        left = [router._requests, router._grants, router._shipped]
+        left += [self.cluster.prefillers._assigned, self.cluster.decoders._assigned]
         for worker in self.cluster.workers.values():
             pool, node = worker.pool, worker.node
             left += [pool._grants, sorted([*pool._free, *pool._idle]) != list(range(len(pool.ledger)))]

@@ -79,7 +79,7 @@ class Engine:
         if job.generated or job.started is None:
             return None
         scores = tuple(job.prompt_logprobs) if job.scoring else None
-        return PromptReport(job.prefix_hit or 0, scores, job.started - job.arrived, self.clock() - job.started)
+        return PromptReport(job.prefix_hit, scores, job.started - job.arrived, self.clock() - job.started)
 
     def emit(self, job: Job, logits: Floats, report: PromptReport | None) -> Output:
         output = job.next_token(logits, report)

@@ -18,7 +18,8 @@ class Job:
     """The prompt, then what has been generated."""
     arrived: float
     started: float | None = None
-    prefix_hit: int | None = None
+    admissions: int = 0
+    prefix_hit: int = 0
     """Tokens found in the prefix cache at first admission."""
     lease: int | None = None
     """Set while its pages wait for another worker to store the prompt. Each admission gets a new number."""

@@ -88,7 +88,8 @@ class Scheduler:
         if not job.holding.admit(job.tokens, prefix):
             return False
         self.running[job.request.id] = self.waiting.pop(job.request.id)
-        if job.prefix_hit is None:
+        job.admissions += 1
+        if job.admissions == 1:
             job.prefix_hit = job.holding.cached
             self.prefix_queries += len(job.tokens)
             self.prefix_hits += job.prefix_hit

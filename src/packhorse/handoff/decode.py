@@ -165,8 +165,10 @@ class DecodeNode:
         if error := self.engine.adopt_prompt(job):
             self._outputs.append(error)
         elif job.generated == 0:  # else it was preempted, and now replays the tokens that it has already sent
+            # A repeated hand-off finds its own first attempt in prefill's cache, and that is no hit.
+            cached = result.cached_tokens if job.admissions == 1 else min(result.cached_tokens, job.prefix_hit)
             report = PromptReport(
-                result.cached_tokens,
+                cached,
                 result.prompt_logprobs,
                 queue_seconds=result.started - job.arrived,
                 prefill_seconds=result.finished - result.started,

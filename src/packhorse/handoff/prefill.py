@@ -80,7 +80,7 @@ class PrefillNode:
 
     def _result(self, job: Job, logits: Floats) -> m.Prefilled:
         now, scores = self.engine.clock(), tuple(job.prompt_logprobs) if job.scoring else None
-        return m.Prefilled(logits.tobytes(), job.prefix_hit or 0, scores, job.started or now, now)
+        return m.Prefilled(logits.tobytes(), job.prefix_hit, scores, job.started or now, now)
 
     def _finish(self, grant: m.Grant, content: m.Prefilled | m.Refused) -> None:
         self._forget(_job_id(grant))

@@ -20,6 +20,7 @@ class Router:
         self._prefillers, self._decoders, self._post, self._deliver = prefillers, decoders, post, deliver
         self._requests: dict[str, None] = {}
         self._grants: dict[_Lease, m.Grant] = {}  # until prefill is done with them; unassigned while no worker lives
+        self._shipped: dict[_Lease, str] = {}  # then, with who sent their parcels, until decode is done too
         self._stats: dict[str, Stats] = {}
         # Dead workers' counters are kept, so that no total ever falls.
         self._past_stats = Stats(guard_violations=dict.fromkeys(map(str, Rule), 0))
@@ -66,7 +67,7 @@ class Router:
             case m.Release():
                 self._release((message.decoder, message.lease), sender)
             case m.Heartbeat():
-                for decoder, leases in self._leases_at(sender).items():
+                for decoder, leases in _by_decoder(self._leases_at(sender)).items():
                     self._post(decoder, m.Renew(leases))
 
     def worker_joined(self, name: str, role: Role) -> None:
@@ -78,13 +79,15 @@ class Router:
         counters = replace(self._stats.pop(name), running=0, waiting=0, kv_cache_usage=0.0, worker_restarts=1)
         self._past_stats = _total([self._past_stats, counters])
         if name in self._prefillers.names:
-            for decoder, leases in self._leases_at(name).items():
-                self._post(decoder, m.Lost(leases))
-                for number in leases:
-                    self._release((decoder, number), name)
+            for lease in self._leases_at(name):
+                self._release(lease, name)
+            # Even parcels that it had finished with may have died in its outbox.
+            lost = [lease for lease, sender in self._shipped.items() if sender == name]
+            for decoder, numbers in _by_decoder(lost).items():
+                self._post(decoder, m.Lost(numbers))
             self._prefillers.remove_worker(name)
             return
-        for lease in [lease for lease in self._grants if lease[0] == name]:
+        for lease in [lease for lease in (*self._grants, *self._shipped) if lease[0] == name]:
             self._release(lease, name)
         error = "The request was aborted. Its decode worker died."
         orphans = [request_id for request_id in self._requests if self._decoders.worker_of(request_id) == name]
@@ -113,15 +116,22 @@ class Router:
     def _release(self, lease: _Lease, sender: str) -> None:
         self._grants.pop(lease, None)
         prefiller = self._prefillers.finish(lease)
-        if prefiller and prefiller != sender:
-            self._post(prefiller, m.Release(*lease))
+        if prefiller == sender:
+            self._shipped[lease] = sender
+        elif sender == lease[0]:
+            self._shipped.pop(lease, None)
+            if prefiller:
+                self._post(prefiller, m.Release(*lease))
 
-    def _leases_at(self, prefiller: str) -> dict[str, list[int]]:
-        by_decoder: defaultdict[str, list[int]] = defaultdict(list)
-        for decoder, number in self._grants:
-            if self._prefillers.worker_of((decoder, number)) == prefiller:
-                by_decoder[decoder].append(number)
-        return by_decoder
+    def _leases_at(self, prefiller: str) -> list[_Lease]:
+        return [lease for lease in self._grants if self._prefillers.worker_of(lease) == prefiller]
+
+
+def _by_decoder(leases: Iterable[_Lease]) -> dict[str, list[int]]:
+    numbers: defaultdict[str, list[int]] = defaultdict(list)
+    for decoder, number in leases:
+        numbers[decoder].append(number)
+    return numbers
 
 
 def _portable(request: Request) -> Request:
