@@ -78,7 +78,7 @@ def measure(model: str, mode: str) -> list[Cost]:
     source = ModelSource(model)
     engine, info = load_engine(Settings(model, kv_guard=mode), source)
     stopwatch, corpus = Stopwatch(), Corpus(source.folder)
-    for name in ("stamp", "check", "sweep"):
+    for name in ("sweep", "before_step", "after_step"):
         stopwatch.watch(engine.guard, name)
     if engine.scheduler.pool.seals:
         stopwatch.watch(engine.scheduler.pool.seals, "seal")

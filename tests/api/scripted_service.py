@@ -3,7 +3,7 @@
 import queue
 import threading
 
-from packhorse.engine.request import Logprobs, Output, PromptReport, check_request
+from packhorse.engine.request import Logprobs, Output, PromptReport, check_requests
 from packhorse.engine.service import ServiceInfo, Stats, Worker
 from packhorse.errors import UnavailableError
 
@@ -48,8 +48,7 @@ class ScriptedService:
         self._thread.join()
 
     def submit(self, requests):
-        for request in requests:
-            check_request(request, self.info.vocab_size, self.info.max_model_len)
+        check_requests(requests, self.info.vocab_size, self.info.max_model_len)
         if self.full:
             raise UnavailableError("The queue is full.")
         self.requests += requests

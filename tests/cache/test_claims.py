@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from packhorse.cache.claims import Claim, Rule, find_violations
+from packhorse.cache.claims import Claim, Rule, first_violation
 from packhorse.cache.ledger import Ledger
 
 TOKENS = [5, 6, 7, 8, 9, 10]
@@ -26,8 +26,8 @@ def written(positions=range(6), **writer):
 
 def verdict(ledger, table, reader=None):
     reader = reader or claim(ledger, [2, 0])[0]
-    found = find_violations(ledger, np.array(table, np.uint32), np.array([0, len(table)], np.int32), [reader])
-    return (found[0].rule, found[0].page) if found else None
+    found = first_violation(ledger, table, reader)
+    return (found.rule, found.page) if found else None
 
 
 def test_pages_written_for_these_tokens_pass():
@@ -62,11 +62,3 @@ def test_a_page_with_a_new_tag_breaks_owned():
     reader = claim(ledger, [2, 0])[0]
     ledger.retag(0)
     assert verdict(ledger, [2, 0], reader) == (Rule.OWNED, 0)
-
-
-def test_tables_that_are_cut_in_the_wrong_place_are_caught():
-    ledger = written()
-    claims = [claim(ledger, [2, 0])[0], claim(ledger, [1], tokens=[])[0]]
-    pages = np.array([2, 0, 1], np.uint32)
-    assert find_violations(ledger, pages, np.array([0, 2, 3], np.int32), claims) == {}
-    assert set(find_violations(ledger, pages, np.array([0, 1, 3], np.int32), claims)) == {0, 1}

@@ -26,16 +26,29 @@ def point_at_a_neighbours_page(engine, victim, neighbour, patch):
     victim.holding.pages[1] = neighbour.holding.pages[1]
 
 
-def damage_only_the_kernels_table(engine, victim, neighbour, patch):
+def damage_the_next_batch(patch, damage):
     build = Batch.of
 
     def damaged(chunks):
         batch = build(chunks)
-        batch.pages[batch.pages == victim.holding.pages[1]] = neighbour.holding.pages[1]
+        damage(batch)
         patch.undo()
         return batch
 
     patch.setattr(Batch, "of", damaged)
+
+
+def damage_only_the_kernels_table(engine, victim, neighbour, patch):
+    mine, theirs = victim.holding.pages[1], neighbour.holding.pages[1]
+    damage_the_next_batch(patch, lambda batch: np.place(batch.pages, batch.pages == mine, theirs))
+
+
+def point_outside_the_pool(engine, victim, neighbour, patch):
+    victim.holding.pages[1] = 2**32 - 1
+
+
+def feed_the_kernels_another_token(engine, victim, neighbour, patch):
+    damage_the_next_batch(patch, lambda batch: batch.tokens.put(1, batch.tokens[1] ^ 1))
 
 
 def skip_a_page(engine, victim, neighbour, patch):
@@ -66,6 +79,8 @@ FAULTS = {
     swap_two_pages: "owned",
     point_at_a_neighbours_page: "owned",
     damage_only_the_kernels_table: "owned",
+    point_outside_the_pool: "owned",
+    feed_the_kernels_another_token: "written",
     skip_a_page: "written",
     lose_a_write: "written",
 }
@@ -115,6 +130,40 @@ def test_without_the_guard_the_victim_gets_a_wrong_answer(tiny_moe, fault, monke
     assert victim.finish_reason == "length"
     assert victim.logprobs != expected.logprobs
     assert not engine.scheduler.pool.ledger.entries[:, 1:].any()  # off does no work
+
+
+@pytest.mark.parametrize("miscount", [6, -6])
+def test_rows_must_start_right_after_the_last_stored_slot(tiny_moe, miscount):
+    """Within one page, the page table and every stamp are in order, and only the rows' positions show the gap."""
+    engine, victim = load(tiny_moe, max_num_batched_tokens=34), request(random_prompt(44, 0), max_tokens=3)
+
+    def before_step(step):
+        if step == 1:
+            engine.scheduler.running[victim.id].holding.cached += miscount
+
+    [answer] = run(engine, [victim], before_step)
+    assert (answer.tokens, engine.stats().guard_violations["written"]) == ([], 1)
+
+
+def test_the_full_guard_finds_damage_in_a_page_in_use(tiny_moe):
+    engine, requests = load(tiny_moe, kv_guard="full"), four_requests()
+    alone = run_alone(engine, requests)
+
+    def flip_a_bit(engine, victim, neighbour, patch):
+        engine.backend.pool[victim.holding.pages[0], 0] ^= 1
+
+    answers = run_with_fault(engine, requests, flip_a_bit, None)
+    assert "intact" in answers.pop(1).error
+    assert answers == [alone[0], *alone[2:]]
+
+
+@pytest.mark.parametrize("starts", ["page_starts", "row_starts"])
+def test_a_batch_that_is_cut_in_the_wrong_place_aborts_the_two_requests_there(tiny_moe, starts, monkeypatch):
+    def miscut(engine, victim, neighbour, patch):
+        damage_the_next_batch(patch, lambda batch: np.add.at(getattr(batch, starts), 2, 1))
+
+    answers = run_with_fault(load(tiny_moe), four_requests(), miscut, monkeypatch)
+    assert [answer.finish_reason for answer in answers] == ["length", "error", "error", "length"]
 
 
 def test_a_freed_page_that_went_to_another_request_stays_with_it(tiny_moe):

@@ -28,6 +28,14 @@ def test_requests_that_arrive_together_compute_their_shared_prompt_once(tiny_moe
     assert [answer.cached_tokens for answer in run(load(tiny_moe), requests)] == [0, 96, 96, 96]
 
 
+def test_many_long_prefix_hits_are_admitted_over_several_steps(tiny_moe):
+    engine, prompt = load(tiny_moe), random_prompt(4001, 0)
+    run(engine, [request(prompt)])
+    for _ in range(12):
+        engine.add(request(prompt))
+    assert [len(engine.step()) for _ in range(3)] == [5, 10, 12]
+
+
 def test_a_salt_partitions_the_cache(tiny_moe):
     engine = load(tiny_moe)
     hits = [run(engine, [request(random_prompt(300, 0), salt=salt)])[0].cached_tokens for salt in ("a", "a", "b", None)]

@@ -6,8 +6,9 @@ import pytest
 
 from packhorse.engine import machine
 from packhorse.engine.loading import load_service
-from packhorse.engine.settings import Settings
+from packhorse.engine.settings import Settings, size_pool
 from packhorse.errors import InvalidRequestError, UnavailableError
+from packhorse.formats.pages import PageLayout, Slab
 from packhorse.formats.source import ModelSource
 from tests.support.engines import request
 
@@ -68,6 +69,11 @@ def test_a_crash_ends_open_requests_and_shows_in_health(tiny_moe):
         assert not service.healthy()
         with pytest.raises(UnavailableError):
             service.submit([request([3])])
+
+
+def test_weights_larger_than_memory_still_leave_a_useful_context():
+    layout = PageLayout([Slab("latents", 1, 576, token_minor=False)], "fp8", 16)
+    assert size_pool(None, layout, spare_memory=-(2**36)).tokens == 8192
 
 
 def test_a_containers_limits_are_respected(tmp_path, monkeypatch):

@@ -68,6 +68,15 @@ class SkippedWrite(Bug):
         worker.backend.store = lambda *slot: None if self.strikes(0.01) else store(*slot)
 
 
+class MiscountedTokens(Bug):
+    """The scheduler takes one token for cached that never ran, so a slot in the middle of a page is never written."""
+
+    def before_step(self, worker):
+        for job in self.running(worker, 1):
+            if job.lease is None and job.pending > 1 and not job.scoring:
+                job.holding.cached += 1
+
+
 class DecodeBug(Bug):
     """Wraps the function with which a decode worker stores arriving pages."""
 
@@ -126,6 +135,7 @@ BUGS = [
     DoubleAllocation,
     SwappedTable,
     SkippedWrite,
+    MiscountedTokens,
     TruncatedTransfer,
     LateWrite,
     WrongPrefixHit,

@@ -61,5 +61,11 @@ def test_a_planted_bug_gives_none_with_it(bug, guard):
     assert total["finished"] > 0.5 * total["requests"]
 
 
+def test_a_damaged_idle_page_is_computed_again_and_aborts_nobody():
+    total = with_bug(BitFlipInIdlePage, "full")
+    assert total["guard: intact"] > 20
+    assert total["healthy requests aborted"] == 0
+
+
 def test_only_the_full_guard_covers_idle_pages():
     assert with_bug(BitFlipInIdlePage, "tags")["wrong outputs"] > 0

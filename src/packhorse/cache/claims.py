@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from packhorse.cache.ledger import ENTRY_WORDS, FILLED, STAMP_SUM, TAG, Ledger
@@ -46,8 +44,8 @@ class Claim:
 
     def __init__(self, salt: str | None, page_size: int) -> None:
         self.entries = array("Q")
-        self._page_size = page_size
-        self._length = 0
+        self.page_size = page_size
+        self.length = 0
         self._last_stamp = xxh3_64_intdigest(encode_salt(salt))
 
     def add_page(self, tag: int) -> None:
@@ -56,44 +54,20 @@ class Claim:
     def add_tokens(self, tokens: Sequence[int]) -> list[int]:
         """Expect the next slots to hold these tokens, and give their stamps."""
         stamps, stamp, entries = [], self._last_stamp, self.entries
-        for position, token in enumerate(tokens, self._length):
+        for position, token in enumerate(tokens, self.length):
             stamp = xxh3_64_intdigest(token.to_bytes(4, "little"), stamp)
-            entry = position // self._page_size * ENTRY_WORDS
+            entry = position // self.page_size * ENTRY_WORDS
             entries[entry + FILLED] += 1
             entries[entry + STAMP_SUM] = (entries[entry + STAMP_SUM] + stamp) & _WORD_MASK
             stamps.append(stamp)
-        self._length += len(tokens)
+        self.length += len(tokens)
         self._last_stamp = stamp
         return stamps
 
 
-def find_violations(
-    ledger: Ledger, pages: NDArray[np.uint32], page_starts: NDArray[np.int32], claims: Sequence[Claim]
-) -> dict[int, Violation]:
-    """Check page tables, as the kernels get them, against their requests' claims. The keys index `claims`."""
-    expected = [claim.entries for claim in claims]
-    if _all_match(ledger, pages, page_starts, expected):
-        return {}
-    tables = (pages[page_starts[i] : page_starts[i + 1]].tolist() for i in range(len(claims)))
-    verdicts = (_first_violation(ledger, table, entries) for table, entries in zip(tables, expected, strict=True))
-    return {i: violation for i, violation in enumerate(verdicts) if violation}
-
-
-def _all_match(
-    ledger: Ledger, pages: NDArray[np.uint32], page_starts: NDArray[np.int32], expected: Sequence["array[int]"]
-) -> bool:
-    """The usual case, in one gather and one memcmp however many requests there are."""
-    starts = [0]
-    for entries in expected:
-        starts.append(starts[-1] + len(entries) // ENTRY_WORDS)
-    try:
-        return page_starts.tolist() == starts and ledger.entries.take(pages, axis=0).tobytes() == b"".join(expected)
-    except IndexError:
-        return False
-
-
-def _first_violation(ledger: Ledger, table: Sequence[int], entries: "array[int]") -> Violation | None:
-    """A page or a tag that does not exist is reported as -1."""
+def first_violation(ledger: Ledger, table: Sequence[int], claim: Claim) -> Violation | None:
+    """Owned and Written, for one page table. A page or a tag that does not exist is reported as -1."""
+    entries = claim.entries
     for index in range(max(len(table), len(entries) // ENTRY_WORDS)):
         page = table[index] if index < len(table) else -1
         expected = entries[index * ENTRY_WORDS : (index + 1) * ENTRY_WORDS].tolist() or [-1]

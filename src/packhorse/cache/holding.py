@@ -15,7 +15,9 @@ class Holding:
     def __init__(self, pool: PagePool, page_size: int, salt: str | None, *, guarded: bool, shares: bool) -> None:
         self._pool, self._page_size, self._salt = pool, page_size, salt
         self._keys = PrefixKeys(salt, page_size) if shares else None
-        self.claim = Claim(salt, page_size) if guarded else None
+        self._guarded = guarded
+        self.claim = Claim(salt, page_size)
+        """Stays empty with the guard off."""
         self.pages = array("I")
         self.cached = 0
         """How many tokens, from the first, are in the pages."""
@@ -41,14 +43,14 @@ class Holding:
         revived = sum(map(self._pool.is_idle, prefix))
         if ceil_div(len(tokens), self._page_size) - len(prefix) + revived > self._pool.available:
             return False
-        for page in prefix:
-            if self._pool.seals and not self._pool.seals.verify(page):
+        if damaged := [page for page in prefix if self._pool.seals and not self._pool.seals.verify(page)]:
+            for page in damaged:
                 self._pool.forget(page)  # so the next attempt computes it afresh
-                return False
+            return False
         for page in prefix:
             self._add_page(page, self._pool.share(self, page))
         self.cached = len(prefix) * self._page_size
-        if self.claim:
+        if self._guarded:
             self.claim.add_tokens(tokens[: self.cached])
         return self.grow(len(tokens))
 
@@ -77,10 +79,9 @@ class Holding:
     def release(self) -> None:
         self._pool.release(self)
         self.pages, self.cached = array("I"), 0
-        if self.claim:
-            self.claim = Claim(self._salt, self._page_size)
+        self.claim = Claim(self._salt, self._page_size)
 
     def _add_page(self, page: int, tag: int) -> None:
         self.pages.append(page)
-        if self.claim:
+        if self._guarded:
             self.claim.add_page(tag)

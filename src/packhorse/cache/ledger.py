@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 TAG, FILLED, STAMP_SUM = range(3)
-ENTRY_WORDS = 3
+ENTRY_WORDS, ENTRY_BYTES = 3, 24
 
 
 class Ledger:

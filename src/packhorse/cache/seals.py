@@ -12,7 +12,7 @@ class Seals:
     def __init__(self, ledger: Ledger, checksum_of_page: Callable[[int], int]) -> None:
         self._ledger, self._checksum = ledger, checksum_of_page
         self._seals: OrderedDict[int, tuple[int, int]] = OrderedDict()  # tag and checksum; longest unchecked first
-        self._damaged: list[int] = []
+        self._damaged: list[tuple[int, int]] = []
 
     def seal(self, page: int) -> None:
         self._seals[page] = (self._ledger.tag(page), self._checksum(page))
@@ -24,13 +24,13 @@ class Seals:
         if seal is None or seal[0] != self._ledger.tag(page):
             return True
         if seal[1] != self._checksum(page):
-            self._damaged.append(page)
+            self._damaged.append((page, seal[0]))
             return False
         self._seals[page] = seal
         return True
 
-    def sweep(self) -> list[int]:
-        """Verify one more page, and give all that were found damaged since the last sweep."""
+    def sweep(self) -> list[tuple[int, int]]:
+        """Verify one more page, and give all that were found damaged since the last sweep, with their tags."""
         while self._seals:
             page, (tag, _) = next(iter(self._seals.items()))
             self.verify(page)

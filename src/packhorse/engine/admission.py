@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from packhorse.engine.request import Output, Request, check_request
+from packhorse.engine.request import Output, Request, check_requests
 from packhorse.engine.service import ServiceInfo
 from packhorse.engine.settings import Settings
 from packhorse.errors import InvalidRequestError, UnavailableError
@@ -24,8 +24,7 @@ class Admission:
             raise InvalidRequestError(
                 "n", f"n times the number of prompts is {len(requests)}; this server takes {self._max_requests}."
             )
-        for request in requests:
-            check_request(request, self._info.vocab_size, self._info.max_model_len)
+        check_requests(requests, self._info.vocab_size, self._info.max_model_len)
 
     def accept(self, requests: Sequence[Request]) -> None:
         tokens = sum(len(request.prompt) for request in requests)

@@ -30,7 +30,7 @@ class Engine:
         return not (self.scheduler.running or self.scheduler.waiting)
 
     def add(self, request: Request) -> Job:
-        """The request must have passed `check_request`."""
+        """The request must have passed `check_requests`."""
         return self.scheduler.add(request, self.clock())
 
     def remove(self, request_id: str) -> None:
@@ -51,12 +51,11 @@ class Engine:
         if not plan:
             return {}, []
         batch = Batch.of(list(plan.values()))
-        if errors := self._abort(self.guard.check(plan, batch)):  # before any page is read or written
+        if errors := self._abort(self.guard.before_step(plan, batch)):  # before any page is read or written
             return {}, errors
-        self.guard.stamp(plan, batch)
         started = self.clock()
         logits = self.backend.run(batch)
-        violations = self.guard.check(plan, batch)  # what this step stored, before any token from it leaves
+        violations = self.guard.after_step(plan, batch)  # what this step stored, before any token from it leaves
         moved, errors, row = {}, self._abort(violations), 0
         for job, chunk in plan.items():
             rows, row = logits[row : row + chunk.logits], row + chunk.logits
@@ -89,13 +88,9 @@ class Engine:
 
     def adopt_prompt(self, job: Job) -> Output | None:
         """Take over a job whose prompt someone else has stored in its pages. Gives an error if the guard objects."""
-        start = job.holding.cached
-        plan = {job: Chunk(job.request.prompt[start:], start, job.holding.pages, 0)}
-        batch = Batch.of(list(plan.values()))
-        self.guard.stamp(plan, batch)
-        if errors := self._abort(self.guard.check(plan, batch)):
+        if errors := self._abort(self.guard.after_handoff(job)):
             return errors[0]
-        self.scheduler.commit(job, len(job.request.prompt) - start)
+        self.scheduler.commit(job, len(job.request.prompt) - job.holding.cached)
         return None
 
     def fail(self, job: Job, cause: str) -> Output:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from packhorse.backends.batch import Batch, Chunk
-from packhorse.cache.claims import Rule, Violation, find_violations
+from packhorse.cache.claims import Rule, Violation, first_violation
+from packhorse.cache.ledger import ENTRY_BYTES, ENTRY_WORDS
 from packhorse.cache.pool import PagePool
 from packhorse.engine.job import Job
 
@@ -14,36 +15,84 @@ logger = logging.getLogger(__name__)
 
 
 class Guard:
+    """A step empties the processor's caches, after which each Python call costs microseconds.
+
+    So the usual path is flat and only learns that all is well. `_diagnose` finds out what is not.
+    """
+
     def __init__(self, pool: PagePool, *, enabled: bool) -> None:
         self._pool, self.enabled = pool, enabled
+        self._ledger, self._ledger_bytes = pool.ledger.entries, pool.ledger.entries.data.cast("B")
+        self._due: list[tuple[int, bytes]] = []  # for each page that the step writes: its entry's place and content
         self.violations = dict.fromkeys(map(str, Rule), 0)
 
-    def stamp(self, plan: Mapping[Job, Chunk], batch: Batch) -> None:
-        """Give each row the stamp that the store op will leave, and that its request expects from now on."""
-        if self.enabled:
-            claims = ((job.holding.claim, chunk.tokens) for job, chunk in plan.items())
-            stamps = [stamp for claim, tokens in claims if claim for stamp in claim.add_tokens(tokens)]
-            batch.stamps = np.array(stamps, np.uint64)
+    def before_step(self, plan: Mapping[Job, Chunk], batch: Batch) -> dict[Job, Violation]:
+        """Compares the batch, as the kernels get it, with what its jobs' own tokens and tags imply.
 
-    def check(self, plan: Mapping[Job, Chunk], batch: Batch) -> dict[Job, Violation]:
-        """Owned and Written, on the page tables that the kernels get."""
+        If they agree, gives each row the stamp that the store op will leave and that its job now expects.
+        """
         if not self.enabled:
             return {}
-        jobs = list(plan)
-        claims = [job.holding.claim for job in jobs if job.holding.claim]
-        found = find_violations(self._pool.ledger, batch.pages, batch.page_starts, claims)
-        for violation in found.values():
-            self._condemn(violation)
-        return {jobs[index]: violation for index, violation in found.items()}
+        entries, page_starts, row_starts = [], [0], [0]
+        tokens: list[int] = []
+        positions: list[int] = []
+        for job, chunk in plan.items():
+            claim = job.holding.claim
+            end = claim.length + len(chunk.tokens)
+            entries.append(claim.entries)
+            tokens += job.tokens[claim.length : end]
+            positions += range(claim.length, end)
+            page_starts.append(page_starts[-1] + len(claim.entries) // ENTRY_WORDS)
+            row_starts.append(len(tokens))
+        try:
+            found = self._ledger.take(batch.pages, 0).tobytes()
+        except IndexError:
+            found = None
+        if not (
+            found == b"".join(entries)
+            and batch.page_starts.tolist() == page_starts
+            and batch.row_starts.tolist() == row_starts
+            and batch.tokens.tolist() == tokens
+            and batch.positions.tolist() == positions
+        ):
+            return self._diagnose(plan, batch, rows_are_stored=False)
+
+        stamps: list[int] = []
+        self._due = []
+        for job, chunk in plan.items():
+            claim = job.holding.claim
+            stamps += claim.add_tokens(chunk.tokens)
+            for index in range(chunk.start // claim.page_size, (claim.length - 1) // claim.page_size + 1):
+                entry = claim.entries[index * ENTRY_WORDS : (index + 1) * ENTRY_WORDS]
+                self._due.append((chunk.pages[index] * ENTRY_BYTES, entry.tobytes()))
+        batch.stamps = np.array(stamps, np.uint64)
+        return {}
+
+    def after_step(self, plan: Mapping[Job, Chunk], batch: Batch) -> dict[Job, Violation]:
+        """Written, for the slots that the step should have stored."""
+        for start, entry in self._due:
+            if self._ledger_bytes[start : start + ENTRY_BYTES].tobytes() != entry:
+                return self._diagnose(plan, batch, rows_are_stored=True)
+        return {}
+
+    def after_handoff(self, job: Job) -> dict[Job, Violation]:
+        """Owned and Written, for a prompt that the receiver should have stored."""
+        if not self.enabled:
+            return {}
+        claim = job.holding.claim
+        claim.add_tokens(job.request.prompt[claim.length :])
+        violation = first_violation(self._pool.ledger, job.holding.pages, claim)
+        return {job: self._condemn(violation)} if violation else {}
 
     def sweep(self, running: Iterable[Job]) -> dict[Job, Violation]:
         """Intact, for one more page. A damaged page that nobody holds is dropped, and aborts no request."""
         readers: dict[Job, Violation] = {}
-        for page in self._pool.seals.sweep() if self._pool.seals else ():
-            tag = self._pool.ledger.tag(page)
-            violation = Violation(Rule.INTACT, page, tag, tag)
+        for page, tag in self._pool.seals.sweep() if self._pool.seals else ():
             logger.error("Dropped cache page %d (tag %d), whose bytes have changed since it was filled", page, tag)
-            self._condemn(violation)
+            if tag != self._pool.ledger.tag(page):  # found at a prefix hit, and freed there; it may have a new owner
+                self.violations[Rule.INTACT] += 1
+                continue
+            violation = self._condemn(Violation(Rule.INTACT, page, tag, tag))
             readers |= {job: violation for job in running if page in job.holding.pages}
         return readers
 
@@ -57,6 +106,27 @@ class Guard:
                 return False
         return True
 
-    def _condemn(self, violation: Violation) -> None:
+    def _diagnose(self, plan: Mapping[Job, Chunk], batch: Batch, *, rows_are_stored: bool) -> dict[Job, Violation]:
+        found = {}
+        for (job, chunk), (rows, table) in zip(plan.items(), batch.requests(), strict=True):
+            violation = first_violation(self._pool.ledger, table.tolist(), job.holding.claim)
+            if not (violation or rows_are_stored or _rows_follow_on(job, len(chunk.tokens), batch, rows)):
+                page, tag = self._pool.grants_of(job.holding)[-1]
+                violation = Violation(Rule.WRITTEN, page, tag, tag)
+            if violation:
+                found[job] = violation
+        if not found:
+            raise AssertionError("The guard found a batch to be wrong, and no request in it")
+        return {job: self._condemn(violation) for job, violation in found.items()}
+
+    def _condemn(self, violation: Violation) -> Violation:
         self.violations[violation.rule] += 1
         self._pool.forget(violation.page)
+        return violation
+
+
+def _rows_follow_on(job: Job, count: int, batch: Batch, rows: slice) -> bool:
+    """Rows that began past the last stored slot would read the slots in between, with every page in order."""
+    start = job.holding.claim.length
+    expected = [list(range(start, start + count)), job.tokens[start : start + count]]
+    return expected == [batch.positions[rows].tolist(), batch.tokens[rows].tolist()]

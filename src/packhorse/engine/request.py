@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out: token ids, never text."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -87,8 +87,15 @@ def check_token_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
             raise InvalidRequestError(name, f"{name} has token id {token}; ids run from 0 to {vocab_size - 1}.")
 
 
-def check_request(request: Request, vocab_size: int, max_model_len: int) -> None:
+def check_requests(requests: Sequence[Request], vocab_size: int, max_model_len: int) -> None:
     """Refuse all that the scheduler and the sampler could not handle, so that they need no checks of their own."""
+    for request in requests:
+        _check_params(request, vocab_size, max_model_len)
+    for prompt in {id(request.prompt): request.prompt for request in requests}.values():  # `n` choices share one
+        check_token_ids("prompt", prompt, vocab_size)
+
+
+def _check_params(request: Request, vocab_size: int, max_model_len: int) -> None:
     params, length = request.params, len(request.prompt)
     if length == 0:
         raise InvalidRequestError("prompt", "prompt is empty; it needs at least one token.")
@@ -111,7 +118,6 @@ def check_request(request: Request, vocab_size: int, max_model_len: int) -> None
     _check_range("logprobs", params.prompt_logprobs or 0, 0, MAX_LOGPROBS)
     for bias in params.logit_bias.values():
         _check_range("logit_bias", bias, -100, 100)
-    check_token_ids("prompt", request.prompt, vocab_size)
     check_token_ids("logit_bias", params.logit_bias, vocab_size)
     check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     if params.min_tokens and len(params.stop_token_ids) == vocab_size:

@@ -10,6 +10,9 @@ from packhorse.cache.pool import PagePool
 from packhorse.engine.job import Job
 from packhorse.engine.request import Request
 
+# A prefix hit costs no rows, but its tokens are hashed. Without a limit, many long hits would stall every stream.
+_MAX_REUSED_TOKENS = 16384
+
 
 @dataclass(frozen=True, slots=True)
 class Policy:
@@ -58,10 +61,12 @@ class Scheduler:
         plan = _Plan(self.policy)
         for job in sorted(self.running.values(), key=lambda job: job.pending > 1):  # a prompt never starves a stream
             plan.add(job)
+        reused = 0
         while self.waiting and len(self.running) < self.policy.max_running and plan.has_room():
             job = next(iter(self.waiting.values()))
-            if not self._admit(job):
+            if reused > _MAX_REUSED_TOKENS or not self._admit(job):
                 break
+            reused += job.holding.cached
             plan.add(job)
         return plan.chunks
 

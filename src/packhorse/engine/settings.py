@@ -11,6 +11,7 @@ from packhorse.formats.sizes import format_size
 logger = logging.getLogger(__name__)
 
 DEFAULT_POOL_BYTES = 4 * 2**30
+_LEAST_DEFAULT_TOKENS = 8192
 POOL_FLAG = "--kv-cache-memory-bytes"
 
 
@@ -73,7 +74,9 @@ class PoolSize:
 
 def size_pool(budget: int | None, layout: PageLayout, spare_memory: int, flag: str = POOL_FLAG) -> PoolSize:
     if budget is None:
-        budget = min(DEFAULT_POOL_BYTES, max(spare_memory // 2, layout.page_bytes))
+        # Weights are mapped, so a model may be larger than memory. It still gets a context that is of some use.
+        least = ceil_div(_LEAST_DEFAULT_TOKENS, layout.page_size) * layout.page_bytes
+        budget = min(DEFAULT_POOL_BYTES, max(spare_memory // 2, least))
     elif budget < layout.page_bytes:
         raise SettingsError(
             f"{flag} {budget} holds no page; one page of {layout.page_size} tokens takes {layout.page_bytes} bytes."
