@@ -78,3 +78,13 @@ def test_a_bad_scale_stops_the_load_and_is_named(tmp_path, changes):
     with pytest.raises(CheckpointError, match=rf"model\.layers\.1\.self_attn\.{next(iter(changes))}"):
         engines.load(folder)
     assert engines.run(engines.load(folder, kv_cache_dtype="bf16"), [engines.request([1])])[0].finish_reason == "length"
+
+
+def test_scales_that_the_config_declares_must_be_there(tmp_path):
+    declared = {
+        "quant_method": "compressed-tensors",
+        "kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False},
+    }
+    folder = tiny.write_checkpoint(tmp_path, tiny.LLAMA | {"quantization_config": declared})
+    with pytest.raises(CheckpointError, match=r"model\.layers\.0\.self_attn\.k_scale is missing"):
+        engines.load(folder)

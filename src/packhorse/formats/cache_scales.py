@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from packhorse.errors import CheckpointError
 from packhorse.formats.checkpoint import Checkpoint
 from packhorse.formats.pages import Slab
+from packhorse.formats.schemes import declares_cache_scales
 
 # Tools disagree on the module that holds a scale: self_attn itself, or its k_proj, v_proj or attn.
 _SCALE = re.compile(r"(.*\.self_attn)(?:\.(?!indexer)\w+)?\.(k|v|kv)_(scale|zero_point)")
@@ -20,13 +21,13 @@ def read_cache_scales(checkpoint: Checkpoint, slabs: Sequence[Slab]) -> dict[str
             module, sides, part = match.groups()
             stored |= {f"{module}.{side}_{part}": name for side in sides}
     wanted = {slab.name: slab.scale_name for slab in slabs if slab.scale_name}
-    if not stored.keys() & wanted.values():
+    if not (stored.keys() & wanted.values() or declares_cache_scales(checkpoint.folder)):
         return {}
     scales = {}
     for slab_name, scale_name in wanted.items():
         if scale_name not in stored:
             raise CheckpointError(
-                f"Tensor {scale_name} is missing from {checkpoint.folder}, which has other KV scales."
+                f"Tensor {scale_name} is missing from {checkpoint.folder}, which has or declares KV scales."
             )
         scales[slab_name] = checkpoint.read_scalar(stored[scale_name])
         if not 0 < scales[slab_name] < math.inf:

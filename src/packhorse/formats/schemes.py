@@ -36,10 +36,7 @@ _NVFP4 = Scheme(Kind.NVFP4, 1, 16)
 
 def read_schemes(folder: Path) -> list[Scheme]:
     """Empty if no weights are declared quantized. Refuses what we would compute wrongly."""
-    config = _Section.read(folder / "config.json")
-    declared = config.section("quantization_config")
-    if not declared.fields:
-        declared = config.section("text_config").section("quantization_config")
+    declared = _quantization_config(folder)
     if not declared.fields:
         modelopt = _Section.read(folder / MODELOPT_CONFIG).section("quantization")
         return _modelopt(modelopt) if modelopt.fields else []
@@ -47,6 +44,23 @@ def read_schemes(folder: Path) -> list[Scheme]:
         return _modelopt(declared)
     readers = {"compressed-tensors": _compressed_tensors, "fp8": _fp8, "modelopt": _modelopt}
     return readers[declared.one_of("quant_method", *readers)](declared)
+
+
+def declares_cache_scales(folder: Path) -> bool:
+    """Only compressed-tensors says so. ModelOpt asks for an FP8 cache whether or not it ships scales."""
+    declared = _quantization_config(folder)
+    scheme = declared.fields.get("kv_cache_scheme")
+    return (
+        declared.fields.get("quant_method") == "compressed-tensors"
+        and isinstance(scheme, dict)
+        and not scheme.get("dynamic")
+    )
+
+
+def _quantization_config(folder: Path) -> "_Section":
+    config = _Section.read(folder / "config.json")
+    declared = config.section("quantization_config")
+    return declared if declared.fields else config.section("text_config").section("quantization_config")
 
 
 def _fp8(config: "_Section") -> list[Scheme]:
