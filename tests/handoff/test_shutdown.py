@@ -4,11 +4,10 @@ import os
 import re
 import signal
 import subprocess
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
-from filelock import FileLock
 
 from packhorse.errors import UnavailableError
 from tests.handoff.rig import SPLIT, frozen, plan, start
@@ -77,12 +76,11 @@ def test_a_busy_worker_and_an_idle_one_end_when_the_server_is_killed(endless_moe
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
-def test_workers_end_with_a_server_that_is_still_loading(tiny_moe, weight_cache_folder, stop):
-    with launch(tiny_moe) as (front, workers), ExitStack() as locks:
-        with frozen(*(worker.pid for worker in workers)):
-            for path in weight_cache_folder.glob("*.lock"):  # so that loading can never finish
-                locks.enter_context(FileLock(path))
-        front.send_signal(stop)
+def test_workers_end_with_a_server_that_is_still_loading(tiny_moe, stop):
+    with launch(tiny_moe) as (front, workers):
+        with frozen(*(worker.pid for worker in workers)):  # so that loading cannot finish first
+            front.send_signal(stop)
+            front.wait(60)
         log = front.communicate(timeout=60)[1]
         wait_for(lambda: all(map(has_ended, workers)))
     assert "Serving at" not in log

@@ -130,3 +130,22 @@ def test_glm_5_2_has_21_indexers(tmp_path):
 def test_a_variant_that_we_do_not_compute_is_refused_by_name(tmp_path, config, field):
     with pytest.raises(CheckpointError, match=field):
         define(tmp_path, config)
+
+
+@pytest.mark.parametrize("length", [16, 64, 300, 2000])
+def test_an_fp8_latent_cache_stays_close_to_bf16_at_every_length(tmp_path, length):
+    """A latent-attention model elsewhere coped with one line, and gave junk in FP8 once prompts grew."""
+    folder = tiny.write_checkpoint(tmp_path, FAMILIES["glm4_moe_lite"])
+    prompt = tiny.random_prompt(length + 1, seed=0)
+    exact, rounded = (engines.load(folder, weights="bf16", kv_cache_dtype=name) for name in ("bf16", "fp8"))
+    answers = [engines.run(each, [engines.request(prompt, prompt_logprobs=0)])[0] for each in (exact, rounded)]
+    gaps = np.abs(np.subtract(*([each.chosen for each in answer.prompt_logprobs] for answer in answers)))
+    assert np.isfinite(gaps).all()
+    # Medians, since rounding sends a few tokens to other experts. Junk would give gaps of about 1.
+    positions = np.arange(length)
+    for part in (positions, positions[-16:], positions[positions % 16 == 0], positions[512:528]):
+        assert len(part) < 16 or np.median(gaps[part]) < 0.1
+
+    [warm] = engines.run(rounded, [engines.request(prompt)])
+    assert warm.cached_tokens == length // 16 * 16
+    assert warm.logprobs == answers[1].logprobs
