@@ -16,11 +16,12 @@ import rich
 from rich.table import Column, Table
 
 from benchmarks.checkpoint import DEFAULT_MODEL
-from benchmarks.host import cpu_name, usable_cores
+from benchmarks.host import cpu_name
 from benchmarks.progress import progress
 from benchmarks.prompts import Corpus
 from packhorse.engine.engine import Engine
 from packhorse.engine.loading import load_engine
+from packhorse.engine.machine import usable_cores
 from packhorse.engine.request import Request, SamplingParams
 from packhorse.engine.settings import Settings
 from packhorse.formats.source import ModelSource

@@ -1,12 +1,7 @@
 """What the benchmarks need to know about this Linux machine."""
 
-import os
 import platform
 from pathlib import Path
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def cpu_name() -> str:

@@ -15,10 +15,11 @@ from rich.table import Column, Table
 
 from benchmarks.checkpoint import DEFAULT_MODEL, checkpoint_folder
 from benchmarks.client import Client
-from benchmarks.host import cpu_name, usable_cores
+from benchmarks.host import cpu_name
 from benchmarks.progress import progress
 from benchmarks.prompts import Corpus
 from benchmarks.server import serve
+from packhorse.engine.machine import usable_cores
 
 STREAMS, STREAM_PROMPT_TOKENS = 4, 32
 LONG_PROMPTS, LONG_PROMPT_TOKENS = 2, 2048

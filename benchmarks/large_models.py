@@ -15,11 +15,12 @@ import rich
 from rich.table import Column, Table
 
 from benchmarks.client import decode_rate
-from benchmarks.host import cpu_name, usable_cores
+from benchmarks.host import cpu_name
 from benchmarks.progress import progress
 from benchmarks.server import serve
 from benchmarks.slices import SLICES
 from packhorse.engine.loading import Blueprint
+from packhorse.engine.machine import usable_cores
 from packhorse.engine.settings import Settings
 from packhorse.formats.pages import STRIP_TOKENS, PageLayout
 from packhorse.formats.source import ModelSource

@@ -12,7 +12,8 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.host import cpu_features, usable_cores
+from benchmarks.host import cpu_features
+from packhorse.engine.machine import usable_cores
 
 QUANTIZATIONS = {
     "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0,

@@ -16,11 +16,12 @@ import rich
 from rich.table import Column, Table
 
 from benchmarks.checkpoint import DEFAULT_MODEL
-from benchmarks.host import cpu_name, usable_cores
+from benchmarks.host import cpu_name
 from benchmarks.progress import progress
 from benchmarks.prompts import Corpus
 from packhorse.backends.batch import Batch, Chunk
 from packhorse.engine.loading import Blueprint
+from packhorse.engine.machine import usable_cores
 from packhorse.engine.settings import POOL_FLAG, PoolSize, Settings
 from packhorse.formats.numbers import Floats
 from packhorse.formats.source import ModelSource

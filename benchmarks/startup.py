@@ -13,10 +13,11 @@ import rich
 from rich.table import Column, Table
 
 from benchmarks.checkpoint import DEFAULT_MODEL, checkpoint_folder
-from benchmarks.host import cpu_name, usable_cores
+from benchmarks.host import cpu_name
 from benchmarks.progress import progress
 from benchmarks.prompts import Corpus
 from benchmarks.server import serve
+from packhorse.engine.machine import usable_cores
 
 MB = 1_000_000
 ALLOWANCE_BYTES = 600 * MB  # For all that is neither weights nor pool.

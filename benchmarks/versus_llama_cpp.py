@@ -15,12 +15,13 @@ from benchmarks.cases import CASES, Case
 from benchmarks.checkpoint import DEFAULT_MODEL, checkpoint_folder
 from benchmarks.client import Client, decode_rate
 from benchmarks.gguf_store import gguf_files
-from benchmarks.host import cpu_name, usable_cores
+from benchmarks.host import cpu_name
 from benchmarks.llama_driver import load_model, require_native_build
 from benchmarks.llama_timing import FOUR_BIT_QUANTIZATIONS, WARM_UP_TOKENS, Models, Prompts
 from benchmarks.progress import progress
 from benchmarks.prompts import Corpus
 from benchmarks.server import Server, serve
+from packhorse.engine.machine import usable_cores
 
 SETTLE_SECONDS = 0.2  # llama.cpp's threads spin for a moment after their last work.
 CAVEAT = "llama.cpp is timed without HTTP or sampling, which favours it."
